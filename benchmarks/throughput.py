@@ -1,0 +1,119 @@
+"""Samples per second and peak memory, beside the HF processor and TRL's collator.
+
+    VLM_DATA_ASSETS=... python benchmarks/throughput.py [WORKLOAD ...]
+
+Each measurement is one whole pass in a new process, from the start of the workers to the last batch.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pipelines import PEERS, PIPELINES
+from workloads import WORKLOADS, write_records
+
+
+def time_one_pass(name: str, pipeline: str, data: Path, workers: int) -> float:
+    workload = WORKLOADS[name]
+    batches = PIPELINES[pipeline](workload, _assets() / "checkpoints" / workload.checkpoint, data, workers)
+    start = time.perf_counter()
+    for _ in batches:
+        pass
+    return workload.records / (time.perf_counter() - start)
+
+
+def check_same_output(name: str, data: Path) -> None:
+    """A ratio means nothing unless the work is the same."""
+    import torch
+
+    workload = WORKLOADS[name]
+    arguments = (workload, _assets() / "checkpoints" / workload.checkpoint, data, 0)
+    ours, theirs = (next(iter(PIPELINES[pipeline](*arguments))) for pipeline in ("loader", "hf"))
+    # Under Qwen3's template our earlier answers keep their empty think block, so we make more tokens than HF.
+    keys = {"pixel_values", "image_grid_thw"} | ({"input_ids"} if workload.checkpoint != "qwen3" else set())
+    for key in keys & theirs.keys():
+        torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=1e-5)
+
+
+def measure_speed(name: str, pipeline: str, data: Path, workers: int) -> float:
+    return float(subprocess.check_output(_command("time", name, pipeline, str(data), workers)).split()[-1])
+
+
+def measure_memory(name: str, pipeline: str, data: Path, workers: int) -> float:
+    """Peak MB in a pass of its own, since sampling slows it: the process tree's PSS, with all shared memory."""
+    before = psutil.virtual_memory().shared
+    process = psutil.Popen(_command("time", name, pipeline, str(data), workers), stdout=subprocess.DEVNULL)
+    peak = 0
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError):
+            private = sum(map(_pss_without_shared_memory, [process, *process.children(recursive=True)]))
+            peak = max(peak, private + psutil.virtual_memory().shared - before)
+        time.sleep(0.02)
+    if process.returncode:
+        raise RuntimeError(f"{pipeline} failed on {name}.")
+    return peak / 1e6
+
+
+def compare(name: str, pipelines: list[str], worker_counts: list[int], repeats: int, folder: Path) -> None:
+    workload, data = WORKLOADS[name], folder / f"{name}.jsonl"
+    write_records(workload, _assets(), data)
+    subprocess.run(_command("check", name, str(data)), check=True)
+    # The floor needs images, and TRL's collator a vision processor.
+    absent = {"floor": not workload.images, "trl": workload.checkpoint == "qwen3"}
+    pipelines = [pipeline for pipeline in pipelines if not absent.get(pipeline)]
+    best = {p: max(worker_counts, key=lambda workers, p=p: measure_speed(name, p, data, workers)) for p in pipelines}
+    # Fresh passes, taken in turns, so that neither a lucky trial nor a slow minute favours anyone.
+    rounds = [{p: measure_speed(name, p, data, best[p]) for p in pipelines} for _ in range(repeats)]
+    speeds = {p: statistics.median(speed[p] for speed in rounds) for p in pipelines}
+    peer = max((speeds[p] for p in PEERS if p in speeds), default=float("nan"))
+    for p in pipelines:
+        memory = measure_memory(name, p, data, best[p])
+        print(f"| {name} | {p} | {best[p]} | {speeds[p]:,.1f} | {speeds[p] / peer:.2f}x | {memory:,.0f} |", flush=True)
+
+
+def _pss_without_shared_memory(process: psutil.Process) -> int:
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(("Pss_Anon:", "Pss_File:")))
+
+
+def _command(*task: object) -> list[str]:
+    return [sys.executable, __file__, "--task", json.dumps(task)]
+
+
+def _assets() -> Path:
+    if "VLM_DATA_ASSETS" not in os.environ:
+        sys.exit("Set VLM_DATA_ASSETS to the folder that holds checkpoints/ and data/. See docs/benchmarks.md.")
+    return Path(os.environ["VLM_DATA_ASSETS"]).absolute()
+
+
+def main() -> None:
+    cores = psutil.cpu_count()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=list(PIPELINES))
+    parser.add_argument("--workers", nargs="+", type=int, default=sorted({0, cores // 2, cores, cores + 1}))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    match arguments.task:
+        case ["time", name, pipeline, data, workers]:
+            print(time_one_pass(name, pipeline, Path(data), workers))
+        case ["check", name, data]:
+            check_same_output(name, Path(data))
+        case _:
+            print("| Workload | Pipeline | Workers | Samples/s | To the best peer | Peak MB |\n" + "|---" * 6 + "|")
+            with tempfile.TemporaryDirectory() as folder:
+                for name in arguments.workloads:
+                    compare(name, arguments.pipelines, arguments.workers, arguments.repeats, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

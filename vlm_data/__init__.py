@@ -1,0 +1,48 @@
+"""Conversations and images to training batches for Qwen-VL and InternVL.
+
+    record -> Conversation -> Sample -> Draft -> Batch
+
+An image's header fixes its token count, so a `Sample` (ids, answer spans, a size plan per image) is made without
+decoding a pixel. A worker decodes and resizes a batch's images into a uint8 `Draft`, and the training process
+finishes that into a `Batch` of model arguments.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlm_data.batch import IGNORE_INDEX as IGNORE_INDEX
+    from vlm_data.batch import Batch as Batch
+    from vlm_data.collate import Collator as Collator
+    from vlm_data.datasets import ConversationDataset as ConversationDataset
+    from vlm_data.errors import DataError as DataError
+    from vlm_data.families.internvl import InternVLTiling as InternVLTiling
+    from vlm_data.families.qwen import QwenPatchify as QwenPatchify
+    from vlm_data.loader import Loader as Loader
+    from vlm_data.processor import Processor as Processor
+    from vlm_data.sample import Sample as Sample
+
+# Names load on first use, so that the command line starts without importing torch.
+_MODULES = {
+    "IGNORE_INDEX": "batch",
+    "Batch": "batch",
+    "Collator": "collate",
+    "ConversationDataset": "datasets",
+    "DataError": "errors",
+    "InternVLTiling": "families.internvl",
+    "Loader": "loader",
+    "Processor": "processor",
+    "QwenPatchify": "families.qwen",
+    "Sample": "sample",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

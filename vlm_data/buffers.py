@@ -1,0 +1,84 @@
+"""Large buffers that are used again once nobody holds them: fresh pages cost more than the arithmetic on them."""
+
+import math
+import os
+import weakref
+from collections import deque
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_HEADROOM = 1.25  # batches vary in size
+_idle: deque[NDArray[np.uint8]] = deque(maxlen=2)
+_slots: list[torch.Tensor] = []
+_smallest_refused = math.inf
+_HEADER = 64  # a shared slot's first byte is 1 while it is in use; the rest keeps the pixels aligned
+
+
+def recycled_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Like `torch.empty`. The memory is handed out again only when the tensor and all its views are gone."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        while not size <= (buffer := _idle.pop()).size <= 4 * size:
+            pass
+    except IndexError:
+        buffer = np.empty(int(size * _HEADROOM), np.uint8)  # NumPy asks for huge pages, and torch does not
+    lease = buffer[:size]
+    weakref.finalize(lease, _idle.append, buffer)  # the tensor's storage holds the lease
+    return torch.from_numpy(lease).view(dtype).view(shape)
+
+
+class PixelBuffer:
+    """uint8 pixels that can cross to another process without being copied."""
+
+    def __init__(self, array: NDArray[np.uint8], slot: torch.Tensor | None = None) -> None:
+        self.array = array
+        self._slot = slot
+        self._release = None if slot is None else weakref.finalize(self, slot.numpy()[:1].fill, 0)
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], *, shared: bool) -> "PixelBuffer":
+        slot = _claim_slot(_HEADER + math.prod(shape)) if shared else None
+        return cls(np.empty(shape, np.uint8)) if slot is None else _from_slot(slot, shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PixelBuffer, (self.array,)
+
+    def _hand_over(self) -> tuple[Any, ...]:
+        """The receiver takes over the duty of freeing the slot."""
+        if self._release is not None and self._release.detach():
+            return _from_slot, (self._slot, self.array.shape)
+        return self.__reduce__()
+
+
+def _from_slot(slot: torch.Tensor, shape: tuple[int, ...]) -> PixelBuffer:
+    return PixelBuffer(slot.numpy()[_HEADER : _HEADER + math.prod(shape)].reshape(shape), slot)
+
+
+def _claim_slot(size: int) -> torch.Tensor | None:
+    """None where shared memory is short, as in a default container. The pixels then go through the pipe."""
+    global _smallest_refused
+    free = [slot for slot in _slots if not slot.numpy()[0]]
+    slot = next((slot for slot in free if len(slot) >= size), None)
+    if slot is None:
+        if size >= _smallest_refused:
+            return None
+        _slots[:] = [slot for slot in _slots if not any(slot is small for small in free)]
+        del free
+        try:
+            slot = torch.empty(int(size * _HEADROOM), dtype=torch.uint8).share_memory_()
+        except RuntimeError:
+            _smallest_refused = size
+            return None
+        _slots.append(slot)
+    slot.numpy()[0] = 1
+    return slot
+
+
+ForkingPickler.register(PixelBuffer, PixelBuffer._hand_over)
+if hasattr(os, "register_at_fork"):
+    # A child would keep a dead copy of idle buffers, and would race its parent for slots.
+    os.register_at_fork(before=_idle.clear, after_in_child=_slots.clear)

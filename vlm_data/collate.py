@@ -1,0 +1,88 @@
+"""Samples to a batch, as the `collate_fn` of a stock DataLoader."""
+
+import os
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, cast
+
+import torch
+
+from vlm_data.batch import Batch
+from vlm_data.draft import Draft
+from vlm_data.processor import Processor
+from vlm_data.sample import Sample
+
+
+class Collator:
+    """Pads on the right, or with `packed=True` puts all the samples into one row.
+
+    Args:
+        dummy_media: give a batch without images a tiny one that changes no loss, so that every rank runs the
+            vision tower. Default: only in a run of several ranks.
+    """
+
+    def __init__(self, processor: Processor, *, packed: bool = False, dummy_media: bool | None = None) -> None:
+        self._processor = processor
+        self._packed = packed
+        self._dummy_media = dummy_media
+        self._had_several_ranks = rank_and_world_size()[1] > 1  # a spawned worker has no process group
+
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
+        draft = self.draft(samples)
+        return draft.finish() if torch.utils.data.get_worker_info() is None else cast(Batch, _TravellingBatch(draft))
+
+    def draft(self, samples: Sequence[Sample]) -> Draft:
+        if not samples or not all(isinstance(sample, Sample) for sample in samples):
+            raise TypeError("Collator takes a list of one or more items of a ConversationDataset.")
+        dummy_media = self._dummy_media
+        if dummy_media is None:
+            dummy_media = self._had_several_ranks or rank_and_world_size()[1] > 1
+        return self._processor.draft(samples, "packed" if self._packed else "padded", dummy_media)
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """From torch.distributed or, before it starts and in workers, from the launcher's environment."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+class _TravellingBatch(MutableMapping[str, Any]):
+    """Leaves its worker as a draft and is a `Batch` once unpickled.
+
+    A user's own `collate_fn` may look inside it first. It is then finished on the spot, so they never see uint8.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self._content: Draft | Batch = draft
+
+    def _finished(self) -> Batch:
+        self._content = _finish(self._content)
+        return self._content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _finish, (self._content,)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._finished(), name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._finished()[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._finished()[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._finished()[key]
+
+    def __or__(self, other: dict[str, Any]) -> dict[str, Any]:
+        return self._finished() | other
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._finished())
+
+    def __len__(self) -> int:
+        return len(self._finished())
+
+
+def _finish(content: Draft | Batch) -> Batch:
+    return content.finish() if isinstance(content, Draft) else content

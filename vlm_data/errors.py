@@ -1,0 +1,41 @@
+"""The error for bad data, and the place in the data that it points to."""
+
+from numbers import Integral
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    """Where a record lies. Records given in memory have no file and no line."""
+
+    file: str | None
+    record: int  # counted from 0 within the file or list
+    line: int | None = None
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return f"record data[{self.record}]"
+        # In JSONL the line says it all; a JSON array may have every record on one line.
+        return f"{self.file}:{self.line}" + ("" if self.line == self.record + 1 else f" (record {self.record + 1})")
+
+
+class DataError(ValueError):
+    """Bad data. The message names the file, the record and the cause."""
+
+    def __init__(self, cause: str, origin: Origin | None = None) -> None:
+        super().__init__(cause, origin)
+        self.cause = cause
+        self.origin = origin
+
+    def __str__(self) -> str:
+        return self.cause if self.origin is None else f"{self.origin}: {self.cause}"
+
+    def at(self, origin: Origin | None) -> "DataError":
+        """Tie the error to the record that was being handled."""
+        return DataError(self.cause, self.origin or origin).with_traceback(self.__traceback__)
+
+
+def require_positive(**settings: object) -> None:
+    """Refuse a setting that is not a positive whole number."""
+    for name, value in settings.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")

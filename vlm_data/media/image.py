@@ -1,0 +1,157 @@
+"""Images in two steps: `probe` reads the header, and `decode` reads the pixels."""
+
+import io
+import os
+import re
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import simplejpeg
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from vlm_data.errors import DataError
+from vlm_data.media.locate import MAX_MEDIA_BYTES, locate
+from vlm_data.media.pixels import Pixels, from_array, from_pillow
+
+ImageInput: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
+
+MAX_IMAGE_PIXELS = 178_956_970  # where Pillow also stops
+# A fixed list, because Pillow would hand some other formats (EPS) to an outside interpreter.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+# libjpeg only warns of these, and paints the lost blocks grey.
+_LOST_JPEG_DATA = re.compile("premature end|bad Huffman code|bad arithmetic code|instead of RST", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class ProbedImage:
+    """An image whose upright size is known and whose pixels have not been read."""
+
+    content: Path | bytes | Image.Image | Pixels
+    name: str
+    height: int
+    width: int
+    orientation: int = 1  # EXIF's, 1 to 8
+
+
+def probe(source: ImageInput, root: Path = Path()) -> ProbedImage:
+    """Read an image's size. Relative paths start at `root`."""
+    if isinstance(source, ImageFile.ImageFile) and source.filename and source.tile and source.tell() == 0:
+        # Opened but not loaded: forked workers would share its file position.
+        source = Path(os.fsdecode(source.filename)).absolute()
+    content: Path | bytes | Image.Image
+    if isinstance(source, str):
+        content, name = locate(source, root)
+    elif isinstance(source, os.PathLike):
+        content, name = root / source, str(root / source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        content, name = bytes(source), "the image given as bytes"
+    elif isinstance(source, Image.Image):
+        content, name = source, "the PIL image"
+    elif isinstance(source, np.ndarray | torch.Tensor):
+        pixels = from_array(source)
+        return _within_limits(ProbedImage(pixels, "the image given as an array", *pixels.shape[:2]))
+    else:
+        raise DataError(f"an image must be a path, URL, bytes, PIL image, array or tensor, not {source!r:.80}.")
+    with _reading(name):
+        if isinstance(content, Image.Image):
+            return _describe(content, content, name)
+        _check_file(content)
+        with Image.open(content if isinstance(content, Path) else io.BytesIO(content), formats=_FORMATS) as image:
+            return _describe(image, content, name)
+
+
+def decode(image: ProbedImage) -> Pixels:
+    """Read the pixels as stored. `resize` turns them upright."""
+    content = image.content
+    if isinstance(content, np.ndarray):
+        return content
+    with _reading(image.name):
+        if isinstance(content, Image.Image):
+            return from_pillow(content)
+        data = content.read_bytes() if isinstance(content, Path) else content
+        pixels = _decode_plain_jpeg(data)
+        return from_pillow(Image.open(io.BytesIO(data), formats=_FORMATS)) if pixels is None else pixels
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DataError(f"the image {name} does not exist. Check the path and media_root.") from None
+    except UnidentifiedImageError:
+        raise DataError(f"{name} is not an image in a known format ({', '.join(_FORMATS)}).") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # decoders report damage with many types of exception
+        raise DataError(f"cannot read {name}: {error}") from error
+
+
+def _check_file(content: Path | bytes) -> None:
+    if isinstance(content, Path):
+        status = content.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError("it is not a regular file.")
+        if status.st_size > MAX_MEDIA_BYTES:
+            raise DataError(f"it is over the limit of {MAX_MEDIA_BYTES:,} bytes.")
+
+
+def _describe(image: Image.Image, content: Path | bytes | Image.Image, name: str) -> ProbedImage:
+    orientation = _orientation(image)
+    height, width = image.size if orientation >= 5 else image.size[::-1]
+    return _within_limits(ProbedImage(content, name, height, width, orientation))
+
+
+def _within_limits(image: ProbedImage) -> ProbedImage:
+    if not 0 < image.height * image.width <= MAX_IMAGE_PIXELS:
+        raise DataError(f"an image may have 1 to {MAX_IMAGE_PIXELS:,} pixels, not {image.width}x{image.height}.")
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":
+        return 1  # Pillow's TIFF reader turns both size and pixels itself
+    try:
+        if image.format == "PNG" and isinstance(image, ImageFile.ImageFile) and image.tile:
+            _find_late_png_exif(image)
+        # The PNG reader's own getexif() would decode the whole file.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        return 1  # viewers, too, show a picture with broken metadata as stored
+    return int(value) if value in range(1, 9) else 1
+
+
+def _find_late_png_exif(image: ImageFile.ImageFile) -> None:
+    """Some writers put the eXIf chunk after the pixels, where Pillow has not looked yet."""
+    file = image.fp
+    assert file is not None
+    file.seek(image.tile[0].offset - 8)
+    while len(header := file.read(8)) == 8:
+        length, kind = struct.unpack(">I4s", header)
+        if kind == b"eXIf":
+            image.info["exif"] = file.read(length)
+        if kind == b"eXIf" or not kind.isalpha():
+            return
+        file.seek(length + 4, os.SEEK_CUR)
+
+
+def _decode_plain_jpeg(data: bytes) -> Pixels | None:
+    """Decode straight into an array, with Pillow's exact pixels. None leaves the file to Pillow."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        colorspace = simplejpeg.decode_jpeg_header(data)[2]
+        pixels: Pixels = simplejpeg.decode_jpeg(data, strict=True)
+    except ValueError as error:
+        if _LOST_JPEG_DATA.search(str(error)):
+            raise DataError(f"the file is truncated or damaged ({error}).") from None
+        return None
+    return None if colorspace in ("CMYK", "YCCK") else pixels

@@ -1,0 +1,89 @@
+"""From a path or URL, as a record writes it, to a local file or the bytes themselves."""
+
+import binascii
+import os
+import time
+from base64 import b64decode
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes
+
+import requests
+import urllib3
+
+from vlm_data.errors import DataError
+
+MAX_MEDIA_BYTES = 512 << 20
+HTTP_TIMEOUT_SECONDS = 15.0  # to connect, and between bytes
+HTTP_DEADLINE_SECONDS = 120.0  # for a whole body
+HTTP_RETRY_PAUSES = (0.5, 2.0)
+_PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+
+
+def locate(reference: str, root: Path) -> tuple[Path | bytes, str]:
+    """Return the file or its bytes, and a name for messages that holds no credentials."""
+    scheme, colon, _ = reference[:8].lower().partition(":")
+    if colon and scheme == "data":
+        return _decode_data_url(reference), "a data: URL"
+    if colon and scheme in ("http", "https"):
+        return _download(reference), redact(reference)
+    if reference[:7].lower() == "file://":
+        reference = reference[7:].removeprefix("localhost")
+        # People write these by hand as often as with Path.as_uri(), so a "%" may be literal.
+        if "%" in reference and not (root / reference).exists():
+            reference = unquote(reference)
+    elif "://" in reference:
+        raise DataError(f"cannot read {redact(reference)}: use a path, or a file:, data: or http(s): URL.")
+    path = root / reference.replace("\\", "/")
+    return path, str(path)
+
+
+def redact(url: str) -> str:
+    """Drop the user, password and query, where signed URLs keep their secrets."""
+    scheme, _, rest = url.partition("://")
+    host, slash, path = rest.partition("?")[0].partition("#")[0].partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+
+def _decode_data_url(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    data = unquote_to_bytes(payload)
+    try:
+        return b64decode(data + b"==") if header.lower().endswith(";base64") else data
+    except binascii.Error as error:
+        raise DataError(f"a data: URL is not valid base64 ({error}).") from None
+
+
+@cache
+def _session(_process: int) -> requests.Session:
+    """One per process: a forked worker must not share its parent's connections."""
+    return requests.Session()
+
+
+def _download(url: str) -> bytes:
+    for pause in (0.0, *HTTP_RETRY_PAUSES):
+        time.sleep(pause)
+        try:
+            with _session(os.getpid()).get(url, stream=True, timeout=HTTP_TIMEOUT_SECONDS) as response:
+                if response.ok:
+                    return _read_body(response, redact(url))
+                failure = f"HTTP {response.status_code}"
+                if response.status_code not in _PASSING_STATUSES:
+                    break
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            failure = type(error).__name__  # its text repeats the URL, secrets included
+    raise DataError(f"cannot download {redact(url)}: {failure}.")
+
+
+def _read_body(response: requests.Response, name: str) -> bytes:
+    deadline = time.monotonic() + HTTP_DEADLINE_SECONDS
+    declared = response.raw.length_remaining or 0
+    body = bytearray()
+    while max(declared, len(body)) <= MAX_MEDIA_BYTES:
+        chunk = response.raw.read1(1 << 20, decode_content=True)
+        if not chunk:
+            return bytes(body)
+        if time.monotonic() > deadline:
+            raise DataError(f"cannot download {name}: not finished after {HTTP_DEADLINE_SECONDS:g} s.")
+        body += chunk
+    raise DataError(f"{name} is over the limit of {MAX_MEDIA_BYTES:,} bytes.")

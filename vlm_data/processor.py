@@ -1,0 +1,146 @@
+"""A checkpoint's tokenizer, chat template and image transform, working together."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm_data.batch import Batch
+from vlm_data.chat import ChatEncoder, EncodedChat
+from vlm_data.checkpoint import Checkpoint
+from vlm_data.conversation import Conversation
+from vlm_data.draft import Draft, Form
+from vlm_data.errors import DataError, Origin
+from vlm_data.families import pick_family
+from vlm_data.fitting import LengthLimit
+from vlm_data.formats import read_conversation
+from vlm_data.media.image import ImageInput, ProbedImage, probe
+from vlm_data.sample import Sample, Tokens
+from vlm_data.tokenizer import Tokenizer
+from vlm_data.transforms import ImagePlan, ImageTransform
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+
+
+class Processor:
+    """Turns conversations into a model's inputs. Make one with `from_pretrained` or `from_hf`.
+
+    Attributes:
+        context_length: the model's, or None if its files give none.
+        image_token_id: the id of an image's placeholders, or None for a text-only model.
+        pad_token_id: the id that fills a padded row.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        family_type = pick_family(checkpoint)
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if unknown := settings.keys() - family_type.settings:
+            known = ", ".join([*family_type.settings, "chat_template", "chat_template_kwargs"])
+            raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {checkpoint.name}. Its settings: {known}.")
+        self._family = family = family_type(checkpoint, settings)
+        source = chat_template or family.chat_template(checkpoint)
+        if source is None:
+            raise ValueError(f"{checkpoint.name} has no chat template. Pass one with chat_template=.")
+        self._tokenizer = tokenizer = Tokenizer(checkpoint.load_tokenizer(), source, family.control_tokens)
+        if missing := [token for token in family.control_tokens if token not in tokenizer.added_ids]:
+            raise ValueError(f"The tokenizer of {checkpoint.name} lacks {', '.join(missing)}.")
+        self._chat = ChatEncoder(
+            tokenizer, source, chat_template_kwargs or {}, family.image_token, family.image_brackets
+        )
+
+        self.context_length = checkpoint.context_length
+        self.image_token_id = tokenizer.added_ids.get(family.image_token or "")
+        self.pad_token_id = tokenizer.pad_id
+        self._dummy = self._make_dummy()
+
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike[str], **settings: Any) -> "Processor":
+        """Load from a folder or the hub. The family and every default come from the checkpoint's files.
+
+        Settings: `min_pixels` and `max_pixels` (Qwen); `min_tiles` and `max_tiles` (InternVL); `chat_template`;
+        `chat_template_kwargs`; and for the hub `revision`, `token`, `cache_dir` and `local_files_only`.
+        """
+        hub_options = {option: settings.pop(option) for option in _HUB_OPTIONS if option in settings}
+        return cls(Checkpoint.load(name, **hub_options), **settings)
+
+    @classmethod
+    def from_hf(cls, hf_processor: Any, **settings: Any) -> "Processor":
+        """Copy a Hugging Face processor or tokenizer as it is now, with its added tokens and settings."""
+        return cls(Checkpoint.from_hf(hf_processor), **settings)
+
+    @property
+    def transform(self) -> ImageTransform | None:
+        """The checkpoint's `QwenPatchify` or `InternVLTiling`."""
+        return self._family.transform
+
+    def __call__(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        images: Sequence[ImageInput] | ImageInput | None = None,
+        add_generation_prompt: bool = False,
+    ) -> Batch:
+        """One conversation as a batch of one: with labels, or with a generation prompt for `model.generate`."""
+        conversation = read_conversation({"messages": messages, "images": images})
+        if not add_generation_prompt:
+            return self.draft([self.sample(conversation, Path())], "padded").finish()
+        probed, plans = self._plan_images(conversation, Path())
+        tokens = Tokens.expand(self._chat.encode_for_generation(conversation), plans)
+        return self.draft([Sample(tokens, probed)], "prompt").finish()
+
+    def decode(self, ids: Any, *, skip_special_tokens: bool = True) -> Any:
+        """A row of ids as a string, or several rows as a list of strings.
+
+        Control tokens are skipped, and so is `IGNORE_INDEX`. Markup such as `<think>` or box tokens always stays.
+        """
+        ids = torch.atleast_1d(torch.as_tensor(ids))
+        if ids.ndim > 1:
+            return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in ids]
+        return self._tokenizer.decode(ids.tolist(), skip_control=skip_special_tokens)
+
+    def sample(
+        self, conversation: Conversation, root: Path, limit: LengthLimit | None = None, origin: Origin | None = None
+    ) -> Sample:
+        """Plan a training sample from text and image headers."""
+        images, plans = self._plan_images(conversation, root)
+        chat = self._chat.encode_for_training(conversation)
+        fitted: tuple[str, ...] = ()
+        if limit is not None and len(chat.ids) + sum(plan.tokens - 1 for plan in plans) > limit.max_length:
+            choices = [self._choices(image, plan) for image, plan in zip(images, plans, strict=True)]
+            chat, plans, fitted = limit.fit(chat, choices, self._chat.closing_ids)
+        return Sample(Tokens.expand(chat, plans), images[: len(plans)], origin, fitted)
+
+    def draft(self, samples: Sequence[Sample], form: Form, dummy_media: bool = False) -> Draft:
+        """Decode the samples' images. `Collator` is the public way to this."""
+        wants_dummy = dummy_media or self._family.needs_pixels
+        dummy = self._dummy if wants_dummy and form != "prompt" else None
+        return Draft(self._family, self.pad_token_id, samples, form, dummy)
+
+    def _plan_images(self, conversation: Conversation, root: Path) -> tuple[list[ProbedImage], list[ImagePlan]]:
+        images, plans = [], []
+        for part in conversation.images:
+            if self.transform is None:
+                raise DataError("it has an image, but the model is text-only.")
+            images.append(image := probe(part.source, root))
+            plans.append(self.transform.plan(image.height, image.width, part.options))
+        return images, plans
+
+    def _choices(self, image: ProbedImage, plan: ImagePlan) -> list[ImagePlan]:
+        assert self.transform is not None
+        return [plan, *self.transform.smaller_plans(image.height, image.width, plan)]
+
+    def _make_dummy(self) -> Tokens | None:
+        if self.transform is None:
+            return None
+        ids = self._tokenizer.encode(self._family.dummy_text)
+        slots = [position for position, id_ in enumerate(ids) if id_ == self.image_token_id]
+        return Tokens.expand(EncodedChat(ids, [], slots), [self._family.dummy_plan] * len(slots))

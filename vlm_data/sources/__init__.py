@@ -1,0 +1,81 @@
+"""Random access to records, wherever they are kept."""
+
+import glob
+import os
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlm_data.errors import DataError, Origin
+from vlm_data.media.locate import redact
+from vlm_data.sources.json_file import JsonFile
+
+_SUFFIXES = (".json", ".jsonl")
+
+
+class Record(NamedTuple):
+    fields: Any
+    origin: Origin
+    folder: Path  # where its relative media paths start by default
+
+
+class FileRecords:
+    """The records of several files, end to end."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files = [JsonFile(path) for path in paths]
+        self._firsts = [0, *accumulate(map(len, self._files))]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> Record:
+        number = bisect_right(self._firsts, index) - 1
+        file = self._files[number]
+        return Record(*file.read(index - self._firsts[number]), file.folder)
+
+
+class MemoryRecords:
+    """A list of dicts, or anything indexed like one, such as a Hugging Face `Dataset`."""
+
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._rows = rows
+        self._folder = Path.cwd()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Record:
+        return Record(self._rows[index], Origin(None, index), self._folder)
+
+
+def open_records(data: Any) -> FileRecords | MemoryRecords:
+    """Open a path, glob or folder, a list of those, or records in memory."""
+    if isinstance(data, str | os.PathLike):
+        data = [data]
+    if isinstance(data, Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise TypeError(f"data must be a path, a list of paths or a list of records, not {type(data).__name__}.")
+    if len(data) == 0:
+        raise DataError("the data holds no records.")
+    if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
+        return FileRecords([path for item in data for path in _expand(os.fspath(item))])
+    return MemoryRecords(data)
+
+
+def _expand(pattern: str) -> list[Path]:
+    if "://" in pattern:
+        raise DataError(f"{redact(pattern)}: data files are read from disk. Download it first.")
+    path = Path(pattern).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        found = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name[0] != "."]
+        if not found:
+            raise DataError(f"{pattern}: the folder has no {' or '.join(_SUFFIXES)} file.")
+    else:
+        found = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
+        if not found:
+            raise DataError(f"{pattern}: no such file.")
+    return sorted(found)

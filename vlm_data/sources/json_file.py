@@ -1,0 +1,122 @@
+"""JSON arrays and JSONL, read by offset. Memory holds three integers a record."""
+
+import codecs
+import mmap
+import os
+import re
+from array import array
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from vlm_data.errors import DataError, Origin
+
+MAX_RECORD_BYTES = 256 << 20
+
+_Span = tuple[int, int, int]  # offset, size, line
+_VISIBLE = re.compile(rb"\S")
+_NEXT_ITEM = re.compile(rb"[^\s,]")
+_INDENTED_OBJECT = re.compile(rb'\{[ \t]*\r?\n\s*"')
+_PARSE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class JsonFile:
+    """The content decides between an array and lines, since people give either suffix to both."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path.absolute()
+        self.folder = self._path.parent
+        with self._path.open("rb") as file:
+            self._stamp = _stamp(file.fileno())
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
+        self._spans = array("q", chain.from_iterable(self._find_records(data)))
+
+    def __len__(self) -> int:
+        return len(self._spans) // 3
+
+    def read(self, index: int) -> tuple[Any, Origin]:
+        offset, size, line = self._spans[3 * index : 3 * index + 3]
+        origin = Origin(self.name, index, line)
+        if size > MAX_RECORD_BYTES:
+            raise DataError(f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes.", origin)
+        # Opened for each read, so threads and forked workers share no position and many files hold no descriptors.
+        with self._path.open("rb", buffering=0) as file:
+            if _stamp(file.fileno()) != self._stamp:
+                raise DataError("the file changed after the dataset was opened. Open it again.", origin)
+            file.seek(offset)
+            text = file.read(size)
+        try:
+            return msgspec.json.decode(text), origin
+        except _PARSE_ERRORS as error:
+            raise DataError(_explain(error), origin) from None
+
+    def _find_records(self, data: mmap.mmap | bytes) -> Iterator[_Span]:
+        if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise DataError(f"{self.name}: the file is UTF-16. Save it as UTF-8.")
+        start = 3 if data[:3] == codecs.BOM_UTF8 else 0
+        first = _VISIBLE.search(data, start)
+        if first is None:
+            raise DataError(f"{self.name}: the file holds no records.")
+        if first[0] == b"[" or _INDENTED_OBJECT.match(data, first.start()):
+            return self._document_spans(data, first.start())
+        if first[0] != b"{":
+            found = data[first.start() : first.start() + 20]
+            raise DataError(f"{self.name}: not JSON or JSONL. It starts with {found!r}, where [ or {{ should be.")
+        return _line_spans(data, start)
+
+    def _document_spans(self, data: mmap.mmap | bytes, start: int) -> Iterator[_Span]:
+        """The items of an array, or the one object that is the whole file."""
+        is_array = data[start : start + 1] == b"["
+        document = memoryview(data)[start:]
+        try:
+            # Raw items are views of the file: nothing is parsed into objects or copied.
+            if is_array:
+                items = msgspec.json.decode(document, type=list[msgspec.Raw])
+            else:
+                items = [msgspec.json.decode(document, type=msgspec.Raw)]
+        except _PARSE_ERRORS as error:
+            byte = re.search(r"\(byte (\d+)\)", str(error))
+            line = 1 + _count_lines(data, 0, start + int(byte[1]) if byte else len(data) - 1)
+            hint = " A file must be one array of records, or one record to a line." if "trailing" in str(error) else ""
+            raise DataError(f"{self.name}:{line}: {_explain(error)}{hint}") from None
+        if not items:
+            raise DataError(f"{self.name}: the file holds no records.")
+        position, counted, line = start + is_array, 0, 1
+        for item in items:
+            match = _NEXT_ITEM.search(data, position)
+            assert match is not None
+            line += _count_lines(data, counted, match.start())
+            counted, position = match.start(), match.start() + len(item)
+            yield counted, len(item), line
+
+
+def _line_spans(data: mmap.mmap | bytes, start: int) -> Iterator[_Span]:
+    line, size = 1, len(data)
+    while start < size:
+        end = data.find(b"\n", start)
+        end = size if end < 0 else end
+        if _VISIBLE.search(data, start, end):
+            yield start, end - start, line
+        start, line = end + 1, line + 1
+
+
+def _count_lines(data: mmap.mmap | bytes, start: int, end: int) -> int:
+    step = 1 << 24
+    return sum(data[at : min(at + step, end)].count(b"\n") for at in range(start, end, step))
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "the text is not UTF-8. Save the file as UTF-8."
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply."
+    return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}."

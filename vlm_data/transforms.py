@@ -1,0 +1,86 @@
+"""What every image transform shares: plan from a size, cut uint8 pixels to the plan, and finish them as floats."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vlm_data.buffers import recycled_empty
+from vlm_data.formats.parts import read_image
+from vlm_data.media.image import ImageInput, ProbedImage, probe
+
+_CACHE_SIZED = 150_000  # floats
+
+
+class ImagePlan(NamedTuple):
+    """Binding: the decoder delivers exactly this, so placeholders always match features. A cell is a patch or tile."""
+
+    rows: int
+    columns: int
+    cells: int
+    tokens: int
+
+
+class ImageTransform(ABC):
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    @abstractmethod
+    def plan(self, height: int, width: int, options: Mapping[str, int]) -> ImagePlan:
+        """`options` are one image's own limits. Those meant for another family are passed over."""
+
+    @abstractmethod
+    def smaller_plans(self, height: int, width: int, plan: ImagePlan) -> Iterator[ImagePlan]:
+        """Ways to show the image in no more tokens than `plan`, down to the smallest."""
+
+    @abstractmethod
+    def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
+        """Decode and resize into `out`, which is [cells, 3, side, side]."""
+
+    @property
+    @abstractmethod
+    def cell_side(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def finished_cell_shape(self) -> tuple[int, ...]:
+        """Where this holds more values than a cell, each channel is repeated in time."""
+
+    def finish(self, cells: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Normalise uint8 cells on the device that they are on, with HF's float32 arithmetic."""
+        count, area = len(cells), self.cell_side**2
+        shape = (count, *self.finished_cell_shape)
+        on_cpu = cells.device.type == "cpu"
+        finished = recycled_empty(shape, dtype) if on_cpu else cells.new_empty(shape, dtype=dtype)
+        mean, std = _scaled((*self.mean, *self.std), cells.device)
+        source, target = cells.view(count, 3, 1, area), finished.view(count, 3, -1, area)
+        step = min(count, math.ceil(_CACHE_SIZED / (3 * area))) if on_cpu else count
+        scratch = cells.new_empty((step, 3, 1, area), dtype=torch.float32)
+        for chunk, out in zip(source.split(step), target.split(step), strict=True):
+            out.copy_(scratch[: len(chunk)].copy_(chunk).sub_(mean).div_(std))
+        return finished
+
+    def _transform(self, image: ImageInput, options: Mapping[str, Any]) -> tuple[torch.Tensor, ImagePlan]:
+        probed = probe(image)
+        plan = self.plan(probed.height, probed.width, read_image(options).options)
+        cells = np.empty((plan.cells, 3, self.cell_side, self.cell_side), np.uint8)
+        self.cut(probed, plan, cells)
+        return self.finish(torch.from_numpy(cells), torch.float32), plan
+
+
+def check_plain_pipeline(settings: Mapping[str, Any]) -> None:
+    """Refuse an HF image processor that does not resize bicubically, rescale and normalise."""
+    expected = {"do_resize": True, "do_rescale": True, "do_normalize": True, "resample": 3, "rescale_factor": 1 / 255}
+    for key, value in expected.items():
+        if settings.get(key) is not None and not math.isclose(settings[key], value):
+            raise ValueError(f"The image processor has {key}={settings[key]!r}; only {value!r} is supported.")
+
+
+@lru_cache(maxsize=16)
+def _scaled(mean_and_std: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    return (torch.tensor(mean_and_std, dtype=torch.float32, device="cpu") * 255).view(2, 3, 1, 1).to(device)

@@ -118,4 +118,4 @@ def _default_template(template: Any) -> str | None:
     """A checkpoint may hold several templates by name."""
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    return template.get("default") if isinstance(template, dict) else template  # type: ignore[no-any-return]
+    return template.get("default") if isinstance(template, dict) else template

@@ -10,7 +10,7 @@ from vlm_data import layout
 from vlm_data.batch import Batch
 from vlm_data.buffers import PixelBuffer
 from vlm_data.errors import DataError
-from vlm_data.families import Family
+from vlm_data.families.base import Family
 from vlm_data.sample import Sample, Tokens
 
 Form: TypeAlias = Literal["padded", "packed", "prompt"]

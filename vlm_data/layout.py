@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vlm_data.batch import IGNORE_INDEX
-from vlm_data.families import Family
+from vlm_data.families.base import Family
 from vlm_data.sample import Tokens
 
 

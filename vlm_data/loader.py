@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from multiprocessing.context import BaseContext
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -139,7 +140,7 @@ class _Drafts(Dataset[Draft | DataError]):
             return error  # if raised, torch would bury the message in a worker's traceback
 
 
-def _unchanged(draft: Draft | DataError) -> Draft | DataError:
+def _unchanged(draft: Any) -> Any:
     return draft
 
 

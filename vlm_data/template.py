@@ -1,10 +1,12 @@
 """A checkpoint's Jinja chat template, and what rendering a few probes tells about it."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from os.path import commonprefix
 from typing import Any, TypeAlias
 
+from jinja2.runtime import LoopContext
+from jinja2.utils import Namespace
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from vlm_data.errors import DataError
@@ -72,8 +74,32 @@ class Template:
 
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
-        template = _compile_jinja_template(self._source)  # sandboxed, with the filters that templates expect
+        template = _sandbox().from_string(self._source)
         return template, {**template.globals, **self._variables}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+
+@cache
+def _sandbox() -> Any:
+    """HF's sandboxed environment, without the checks on `a.b` that take most of a render and always end the same."""
+    environment = _compile_jinja_template("").environment.overlay()
+    checked_getattr = environment.getattr
+    dict_attributes = frozenset(dir(dict))
+    allowed: set[tuple[type, str]] = set()
+
+    def quick_getattr(owner: Any, name: str) -> Any:
+        kind = type(owner)
+        if kind is dict and name not in dict_attributes:
+            return owner[name] if name in owner else environment.undefined(obj=owner, name=name)
+        if (kind, name) in allowed and (value := getattr(owner, name, None)) is not None:
+            return value
+        value = checked_getattr(owner, name)
+        # Only what the sandbox has passed unchanged is remembered: not str.format, which it wraps.
+        if isinstance(owner, str | LoopContext | Namespace) and value == getattr(owner, name, None):
+            allowed.add((kind, name))
+        return value
+
+    environment.getattr = quick_getattr
+    return environment

@@ -57,12 +57,23 @@ class ImageTransform(ABC):
         shape = (count, *self.finished_cell_shape)
         on_cpu = cells.device.type == "cpu"
         finished = recycled_empty(shape, dtype) if on_cpu else cells.new_empty(shape, dtype=dtype)
-        mean, std = _scaled((*self.mean, *self.std), cells.device)
-        source, target = cells.view(count, 3, 1, area), finished.view(count, 3, -1, area)
         step = min(count, math.ceil(_CACHE_SIZED / (3 * area))) if on_cpu else count
-        scratch = cells.new_empty((step, 3, 1, area), dtype=torch.float32)
-        for chunk, out in zip(source.split(step), target.split(step), strict=True):
-            out.copy_(scratch[: len(chunk)].copy_(chunk).sub_(mean).div_(std))
+        arrays: list[Any] = [
+            cells.view(count, 3, 1, area),
+            finished.view(count, 3, -1, area),
+            cells.new_empty((step, 3, 1, area), dtype=torch.float32),
+            *_scaled((*self.mean, *self.std), area, cells.device),
+        ]
+        if on_cpu and dtype == torch.float32:
+            # NumPy keeps to one thread. Torch's would spin between chunks, on cores that the workers need.
+            arrays = [array.numpy() for array in arrays]
+        source, target, scratch, mean, std = arrays
+        for start in range(0, count, step):
+            chunk = scratch[: count - start]
+            chunk[...] = source[start : start + step]
+            chunk -= mean
+            chunk /= std
+            target[start : start + step] = chunk
         return finished
 
     def _transform(self, image: ImageInput, options: Mapping[str, Any]) -> tuple[torch.Tensor, ImagePlan]:
@@ -82,5 +93,7 @@ def check_plain_pipeline(settings: Mapping[str, Any]) -> None:
 
 
 @lru_cache(maxsize=16)
-def _scaled(mean_and_std: tuple[float, ...], device: torch.device) -> torch.Tensor:
-    return (torch.tensor(mean_and_std, dtype=torch.float32, device="cpu") * 255).view(2, 3, 1, 1).to(device)
+def _scaled(mean_and_std: tuple[float, ...], area: int, device: torch.device) -> torch.Tensor:
+    """Spread over a whole cell where that is small, since short rows make NumPy's loops slow."""
+    scaled = (torch.tensor(mean_and_std, dtype=torch.float32, device="cpu") * 255).view(2, 3, 1, 1)
+    return scaled.repeat(1, 1, 1, area if 3 * area < _CACHE_SIZED else 1).to(device)

@@ -37,7 +37,7 @@ _ORIGINAL_TEMPLATE = """
 {%- if messages[0]["role"] != "system" %}{{ headers["system"] + system + separator }}{% endif %}
 {%- for message in messages %}
     {{- headers[message["role"]] }}
-    {%- for part in [{"text": message["content"]}] if message["content"] is string else message["content"] %}
+    {%- for part in ([{"text": message["content"]}] if message["content"] is string else message["content"]) %}
         {{- part["text"] if "text" in part else "<IMG_CONTEXT>" if part["tagged"] else "<IMG_CONTEXT>\\n" }}
     {%- endfor %}
     {{- separator }}

@@ -121,7 +121,7 @@ class QwenVL(Family):
         if settings.get("min_pixels", 0) > settings.get("max_pixels", math.inf):
             raise ValueError("min_pixels is above max_pixels.")
         size = saved.get("size") or {}
-        found = {
+        found: dict[str, Any] = {
             # Where the file is silent, HF takes its class's limit and not the released checkpoints'.
             "min_pixels": saved.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels"),
             "max_pixels": saved.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or 1003520,

@@ -123,7 +123,7 @@ def _orientation(image: Image.Image) -> int:
         if image.format == "PNG" and isinstance(image, ImageFile.ImageFile) and image.tile:
             _find_late_png_exif(image)
         # The PNG reader's own getexif() would decode the whole file.
-        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, struct.error):
         return 1  # viewers, too, show a picture with broken metadata as stored
     return int(value) if value in range(1, 9) else 1

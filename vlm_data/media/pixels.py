@@ -55,8 +55,8 @@ def resize(pixels: Pixels, orientation: int, height: int, width: int) -> Pixels:
         # gives the same values and leaves fewer pixels to turn.
         if width < len(pixels):
             pixels = _interpolate(pixels, width, pixels.shape[1])
-        pixels = _whole_pixels(pixels).swapaxes(0, 1)
-        pixels = np.ascontiguousarray(pixels[::-1] if orientation in (7, 8) else pixels).view(np.uint8)
+        turned = _whole_pixels(pixels).swapaxes(0, 1)
+        pixels = np.ascontiguousarray(turned[::-1] if orientation in (7, 8) else turned).view(np.uint8)
     elif orientation in (2, 3):
         pixels = np.ascontiguousarray(_whole_pixels(pixels)[:, ::-1]).view(np.uint8)
     return _interpolate(pixels, height, width)[:, :, :3]
@@ -92,12 +92,12 @@ def _to_8_bits(values: NDArray[Any]) -> Pixels:
     if (kind, size) == ("u", 1):
         return values
     if (kind, size) == ("u", 2):
-        return (values >> 8).astype(np.uint8)
+        return np.asarray(values >> 8, np.uint8)
     low, high = values.min(), values.max()
     if kind in "iu" and low >= 0 and high <= 255:
         return values.astype(np.uint8)
     if kind in "fb" and low >= 0 and high <= 1:
-        return np.rint(values * np.float32(255)).astype(np.uint8)
+        return np.asarray(np.rint(values * np.float32(255)), np.uint8)
     raise DataError(
         f"the scale of {values.dtype} pixels from {low} to {high} is unknown. "
         "Give uint8, uint16, or floats from 0 to 1."

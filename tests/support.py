@@ -1,0 +1,91 @@
+import io
+import json
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+
+import vlm_data as vd
+
+QWEN_VL = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
+HF_VISION = [*QWEN_VL, "internvl3-hf"]
+VISION = [*HF_VISION, "internvl2-original"]
+CHECKPOINTS = [*VISION, "qwen3"]
+
+
+def asset(path):
+    if not os.environ.get("VLM_DATA_ASSETS"):
+        pytest.skip("needs real checkpoints and data: set VLM_DATA_ASSETS")
+    return Path(os.environ["VLM_DATA_ASSETS"]) / path
+
+
+@cache
+def ours(name, **settings):
+    return vd.Processor.from_pretrained(asset(f"checkpoints/{name}"), **settings)
+
+
+@cache
+def theirs(name, **settings):
+    return AutoProcessor.from_pretrained(asset(f"checkpoints/{name}"), trust_remote_code=False, **settings)
+
+
+def edited_checkpoint(source, target, file="config.json", **changes):
+    shutil.copytree(source, target, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    target.chmod(0o755)
+    (target / file).write_text(json.dumps(json.loads((target / file).read_text()) | changes))
+    return target
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def turn(role, *parts):
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return {"role": role, "content": parts[0]}
+    return {"role": role, "content": [_typed(part) for part in parts]}
+
+
+def _typed(part):
+    if isinstance(part, dict):
+        return part
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+
+
+def chat(*turns):
+    """Alternate user and assistant turns. A tuple is a turn of several parts."""
+    roles = ["user", "assistant"] * len(turns)
+    return [turn(role, *(t if isinstance(t, tuple) else (t,))) for role, t in zip(roles, turns, strict=False)]
+
+
+def sample_of(processor, messages, **options):
+    return vd.ConversationDataset([{"messages": messages}], processor, **options)[0]
+
+
+def text_of(processor, ids):
+    return processor.decode(ids, skip_special_tokens=False)
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def assert_same_batch(first, second):
+    assert first.keys() == second.keys()
+    for key, value in first.items():
+        if isinstance(value, torch.Tensor):
+            torch.testing.assert_close(value, second[key], rtol=0, atol=0, msg=key)
+        else:
+            assert value == second[key], key

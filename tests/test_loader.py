@@ -1,0 +1,177 @@
+"""Collator and Loader, in this process and through workers."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from support import assert_same_batch, chat, noise, sample_of
+from torch.utils.data import DataLoader, Subset
+
+import vlm_data as vd
+from vlm_data.schedule import Schedule
+
+
+def plain_batches(dataset, size, packed=False):
+    """Copied at once, so that a reused buffer cannot hide in the reference."""
+    collator = vd.Collator(dataset.processor, packed=packed)
+    return [
+        {key: value.clone() if torch.is_tensor(value) else value for key, value in batch.items()}
+        for batch in DataLoader(dataset, batch_size=size, collate_fn=collator)
+    ]
+
+
+def records_in(batches):
+    return [origin.record for batch in batches for origin in batch.origins]
+
+
+def test_a_packed_row_has_its_boundaries_and_no_mask(tiny):
+    samples = [sample_of(tiny, chat("Q", "A")), sample_of(tiny, chat((noise(56, 56), "Q"), "A"))]
+    first, second = map(len, samples)
+    batch = vd.Collator(tiny, packed=True)(samples)
+    assert "attention_mask" not in batch
+    assert batch["use_cache"] is False
+    assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, first, first + second]
+    assert batch["cu_seq_lens_q"].dtype == batch["seq_idx"].dtype == torch.int32
+    assert batch["max_length_q"] == batch["max_length_k"] == second
+    assert batch["seq_idx"].tolist() == [[0] * first + [1] * second]
+    assert batch["labels"][0, first] == vd.IGNORE_INDEX
+    assert torch.equal(batch["position_ids"][..., first:], vd.Collator(tiny)(samples[1:])["position_ids"])
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_loader_batches_are_right_and_stay_valid_while_held(shapes, context):
+    held = list(vd.Loader(shapes, batch_size=3, shuffle=False, num_workers=2, multiprocessing_context=context))
+    for batch, expected in zip(held, plain_batches(shapes, 3), strict=True):
+        assert_same_batch(batch, expected)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_stock_dataloader_gives_finished_batches(shapes, tiny, packed):
+    held = list(DataLoader(shapes, batch_size=3, num_workers=2, collate_fn=vd.Collator(tiny, packed=packed)))
+    for batch, expected in zip(held, plain_batches(shapes, 3, packed), strict=True):
+        assert type(batch) is vd.Batch
+        assert_same_batch(batch, expected)
+    assert records_in(held) == list(range(len(shapes)))
+
+
+@pytest.mark.parametrize("wrap", [lambda batch: {**batch}, lambda batch: batch.update(extra=1) or batch])
+def test_a_wrapped_collator_sees_floats_in_the_worker(shapes, tiny, wrap):
+    loader = DataLoader(shapes, batch_size=20, num_workers=1, collate_fn=lambda items: wrap(vd.Collator(tiny)(items)))
+    for batch, expected in zip(loader, plain_batches(shapes, 20), strict=True):
+        assert_same_batch(batch, wrap(expected))
+
+
+def test_a_view_keeps_its_buffer_and_a_dropped_buffer_is_reused(shapes):
+    expected = [batch["pixel_values"][1:2] for batch in plain_batches(shapes, 4)]
+    loader = vd.Loader(shapes, batch_size=4, shuffle=False, num_workers=0)
+    views = [batch["pixel_values"][1:2].detach().numpy() for batch in loader]
+    assert all(torch.equal(torch.from_numpy(view), tensor) for view, tensor in zip(views, expected, strict=True))
+    assert len({vd.Collator(shapes.processor)([shapes[0]])["pixel_values"].data_ptr() for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_peek_loses_nothing_and_a_full_pass_reshuffles(shapes, workers):
+    loader = vd.Loader(shapes, batch_size=5, num_workers=workers)
+    peeked = records_in([next(iter(loader))])
+    first = records_in(batch for _, batch in zip(range(len(loader)), loader, strict=False))  # as trainers stop
+    second = records_in(loader)
+    assert first[:5] == peeked
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(len(shapes)))
+    loader.set_epoch(1)
+    assert records_in(loader) == second
+
+
+def test_an_older_pass_is_refused_rather_than_mixed_with_a_newer_one(shapes):
+    loader = vd.Loader(shapes, batch_size=5, num_workers=1)
+    next(older := iter(loader))
+    next(iter(loader))
+    with pytest.raises(RuntimeError, match="newer pass"):
+        next(older)
+
+
+def test_the_global_random_stream_is_left_alone(shapes):
+    state = torch.get_rng_state()
+    list(vd.Loader(shapes, batch_size=8, num_workers=1))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_subset_loads(shapes):
+    assert records_in(vd.Loader(Subset(shapes, [5, 2, 9]), batch_size=2, shuffle=False, num_workers=0)) == [5, 2, 9]
+
+
+@given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 9))
+def test_ranks_share_every_sample_once_in_equal_steps(samples, batch_size, world_size):
+    assume(samples >= -(-samples // (batch_size * world_size)) * world_size)
+    schedule = Schedule(samples, batch_size, world_size, shuffle=True, seed=0)
+    batches = [schedule.order(0)[schedule.span(s, r)] for s in range(schedule.steps) for r in range(world_size)]
+    assert all(1 <= len(batch) <= batch_size for batch in batches)
+    assert sorted(index for batch in batches for index in batch) == list(range(samples))
+
+
+def test_the_launchers_environment_shards_and_adds_dummies(tiny, monkeypatch):
+    dataset = vd.ConversationDataset([{"messages": chat("Q", "A")}] * 5, tiny)
+    assert "pixel_values" not in vd.Collator(tiny)([dataset[0]])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "pixel_values" in vd.Collator(tiny)([dataset[0]])
+    batches = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        batches += vd.Loader(dataset, batch_size=2, num_workers=0)
+    assert sorted(records_in(batches)) == [0, 1, 2, 3, 4]
+    assert len(batches) == 4 and all("pixel_values" in batch for batch in batches)
+    with pytest.raises(ValueError, match="without repeating"):
+        vd.Loader(dataset, batch_size=1)
+
+
+def test_a_workers_data_error_arrives_as_itself(tmp_path, from_file, tiny):
+    dataset = from_file({"messages": chat("Q", "A")}, {"messages": chat("Q", "A"), "image": "absent.png"})
+    with pytest.raises(vd.DataError) as caught:
+        list(vd.Loader(dataset, batch_size=1, num_workers=1))
+    assert str(caught.value).startswith(f"{tmp_path / 'train.jsonl'}:2: the image")
+    with pytest.raises(vd.DataError, match=r"train\.jsonl:2: the image"):
+        list(DataLoader(dataset, num_workers=1, collate_fn=vd.Collator(tiny)))
+
+
+def test_dtype_and_device_apply(shapes):
+    expected = plain_batches(shapes, 4)[0]
+    options = {"batch_size": 4, "shuffle": False, "num_workers": 0, "dtype": torch.bfloat16}
+    assert_same_batch(next(iter(vd.Loader(shapes, **options))), vd.Batch(expected).to("cpu", torch.bfloat16))
+    batch = next(iter(vd.Loader(shapes, device="meta", **options)))
+    assert {key: (value.shape, value.device.type) for key, value in batch.items()} == {
+        key: (value.shape, "meta") for key, value in expected.items()
+    }
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_finishing_on_cuda_equals_the_cpu(shapes, workers):
+    held = list(vd.Loader(shapes, batch_size=4, shuffle=False, num_workers=workers, device="cuda"))
+    for batch, expected in zip(held, plain_batches(shapes, 4), strict=True):
+        assert all(value.is_cuda for value in batch.values())
+        torch.testing.assert_close(dict(batch.to("cpu")), expected, rtol=0, atol=1e-6)
+
+
+SMALL_SHM_SCRIPT = """
+import sys, numpy as np, torch, vlm_data as vd
+processor = vd.Processor.from_pretrained(sys.argv[1])
+image = np.random.default_rng(0).integers(0, 256, (980, 980, 3), np.uint8)
+messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+dataset = vd.ConversationDataset([{"messages": messages, "image": image}] * 12, processor)
+expected = processor.transform(image)[0].repeat(2, 1)
+stock = torch.utils.data.DataLoader(dataset, 2, num_workers=2, collate_fn=vd.Collator(processor))
+print(sum(torch.equal(b["pixel_values"], expected) for l in (vd.Loader(dataset, batch_size=2), stock) for b in l))
+"""
+
+
+def test_a_small_dev_shm_works(demo):
+    private_mount = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=10m tmpfs /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or os.geteuid() or subprocess.run([*private_mount, "true"]).returncode:
+        pytest.skip("needs the right to mount a private /dev/shm")
+    command = [*private_mount, sys.executable, "-c", SMALL_SHM_SCRIPT, demo / "model"]
+    assert subprocess.check_output(command, text=True, timeout=200).split()[-1] == "12"

@@ -1,0 +1,157 @@
+"""Batches through tiny random-init instances of the real model classes."""
+
+import json
+from functools import cache
+from itertools import pairwise
+
+import pytest
+import torch
+from support import HF_VISION, QWEN_VL, asset, chat, noise, ours, sample_of, theirs
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+import vlm_data as vd
+
+SMALL_TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@cache
+def tiny_model(name):
+    config = json.loads(asset(f"checkpoints/{name}/config.json").read_text())
+    text = config.get("text_config", config)
+    text.update(SMALL_TEXT, num_key_value_heads=1, head_dim=16, initializer_range=0.2)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if "mrope_section" in rope:
+        rope.update(mrope_section=[2, 3, 3], **({"partial_rotary_factor": 1.0} if name == "qwen3.5" else {}))
+    if name == "qwen3.5":
+        text.update(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8, linear_value_head_dim=8)
+    vision = config.get("vision_config", {})
+    if name in QWEN_VL:
+        vision.update(depth=2, hidden_size=32, num_heads=2, intermediate_size=32, out_hidden_size=32, embed_dim=32)
+        vision.update(fullatt_block_indexes=[1], deepstack_visual_indexes=[0] * (name == "qwen3-vl"))
+    else:
+        vision.update(SMALL_TEXT)
+    torch.manual_seed(0)
+    model_class = AutoModelForCausalLM if name == "qwen3" else AutoModelForImageTextToText
+    return model_class.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
+
+
+def conversations(name):
+    text_only = chat("No picture, one turn.", "Fine.")
+    if name == "qwen3":
+        return [chat("One", "A.", "Two", "B, at length."), text_only]
+    if name == "internvl3-hf":  # a tile is 256 tokens, and logits are large
+        return [text_only, chat((noise(60, 60), "What?"), "Noise."), chat(("And ", noise(50, 50, 1)), "More.")]
+    return [
+        chat((noise(120, 70), "What?"), "Noise.", "Sure?", "Yes."),
+        text_only,
+        chat(("First ", noise(60, 150, 1), noise(90, 90, 2), " and last"), "Alike."),
+    ]
+
+
+def separate_logits(name, processor, messages):
+    """The model derives its own positions here, so ours are checked too."""
+    inputs = dict(processor(messages))
+    del inputs["position_ids"], inputs["labels"]
+    if name in QWEN_VL:
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == processor.image_token_id).long()
+    return tiny_model(name)(**inputs).logits[0]
+
+
+@pytest.fixture
+def linear_attention_by_segment(monkeypatch):
+    """Qwen3.5 needs CUDA kernels to respect boundaries. This runs its CPU code once a segment instead."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+    convolve, recur = modeling.causal_conv1d_fn, modeling.torch_chunk_gated_delta_rule
+
+    def convolve_each(x, *args, seq_idx=None, **kwargs):
+        lengths = [x.shape[-1]] if seq_idx is None else seq_idx[0].bincount().tolist()
+        plain = {key: kwargs[key] for key in ("weight", "bias", "activation") if key in kwargs}
+        return torch.cat([convolve(part, *args, **plain) for part in x.split(lengths, -1)], -1)
+
+    def recur_each(query, key, value, *, g, beta, cu_seqlens=None, **kwargs):
+        if cu_seqlens is None:
+            return recur(query, key, value, g=g, beta=beta, **kwargs)
+        spans = [slice(*pair) for pair in pairwise(cu_seqlens.tolist())]
+        plain = {"use_qk_l2norm_in_kernel": kwargs["use_qk_l2norm_in_kernel"]}
+        outputs = [recur(query[:, s], key[:, s], value[:, s], g=g[:, s], beta=beta[:, s], **plain)[0] for s in spans]
+        return torch.cat(outputs, 1), None
+
+    monkeypatch.setattr(modeling, "causal_conv1d_fn", convolve_each)
+    monkeypatch.setattr(modeling, "torch_chunk_gated_delta_rule", recur_each)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", [*HF_VISION, "qwen3"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_batch_gives_the_logits_of_separate_samples(request, name, packed):
+    if name == "qwen3.5" and packed:
+        request.getfixturevalue("linear_attention_by_segment")
+    processor = ours(name)
+    samples = [sample_of(processor, messages) for messages in conversations(name)]
+    output = tiny_model(name)(**vd.Collator(processor, packed=packed)(samples))
+    rows = output.logits[0].split([len(sample) for sample in samples]) if packed else output.logits
+    losses = []
+    for row, sample, messages in zip(rows, samples, conversations(name), strict=True):
+        expected = separate_logits(name, processor, messages)
+        assert (row[: len(sample)] - expected).abs().max() < 2e-4
+        labels = torch.from_numpy(sample.labels[1:]).long()
+        losses.append(
+            torch.nn.functional.cross_entropy(expected[:-1][labels >= 0], labels[labels >= 0], reduction="none")
+        )
+    torch.testing.assert_close(output.loss, torch.cat(losses).mean())
+
+
+@pytest.mark.parametrize("name", QWEN_VL)
+def test_positions_equal_the_models_own(name):
+    batch = ours(name)(conversations(name)[2])
+    is_image = (batch["input_ids"] == ours(name).image_token_id).long()
+    expected, _ = tiny_model(name).model.get_rope_index(
+        batch["input_ids"], mm_token_type_ids=is_image, image_grid_thw=batch["image_grid_thw"]
+    )
+    assert torch.equal(batch["position_ids"][1:], expected)
+    assert batch["position_ids"][0, 0].tolist() == list(range(expected.shape[-1]))
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl", "internvl3-hf"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_dummy_image_runs_the_tower_and_changes_no_loss(name, packed):
+    model, processor = tiny_model(name), ours(name)
+    samples = [sample_of(processor, chat("Q", answer)) for answer in ("A.", "A longer one.")]
+    plain, dummied = (vd.Collator(processor, packed=packed, dummy_media=flag)(samples) for flag in (False, True))
+    assert "pixel_values" not in plain
+    model.zero_grad()
+    (loss := model(**dummied).loss).backward()
+    torch.testing.assert_close(loss, model(**plain).loss)
+    tower = [p.grad for key, p in model.named_parameters() if "visual" in key or "vision_tower" in key]
+    assert tower and all(grad is not None and not grad.any() for grad in tower)
+
+
+@pytest.mark.parametrize("name", HF_VISION)
+@pytest.mark.parametrize("beams", [1, 2])
+def test_generate_gives_what_it_gives_from_the_hf_processor(name, beams):
+    messages = chat((noise(60, 60), "What is this?"))
+    hf_inputs = theirs(name).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    outputs = [
+        tiny_model(name).generate(**inputs, max_new_tokens=4, do_sample=False, num_beams=beams)
+        for inputs in (ours(name)(messages, add_generation_prompt=True), hf_inputs)
+    ]
+    assert torch.equal(*outputs)
+    assert ours(name).decode(outputs[0][:, -4:]) == theirs(name).batch_decode(outputs[1][:, -4:])
+
+
+def test_a_real_conversation_file_trains():
+    processor = ours("qwen2.5-vl", max_pixels=16 * 28 * 28)
+    dataset = vd.ConversationDataset(asset("data/conversations/llama_factory/mllm_demo.json"), processor)
+    model = tiny_model.__wrapped__("qwen2.5-vl").train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    loader, losses = vd.Loader(dataset, batch_size=3, num_workers=1), []
+    for _ in range(3):
+        for batch in loader:
+            (loss := model(**batch).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    assert sum(losses[-2:]) < sum(losses[:2]) - 1

@@ -1,0 +1,1 @@
+"""`vlm-data demo`: a dataset and a model made on the spot, trained through the real pipeline."""

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -27,7 +28,7 @@ def time_one_pass(name: str, pipeline: str, data: Path, workers: int) -> float:
     start = time.perf_counter()
     for _ in batches:
         pass
-    return workload.records / (time.perf_counter() - start)
+    return len(batches.dataset) / (time.perf_counter() - start)
 
 
 def check_same_output(name: str, data: Path) -> None:
@@ -63,19 +64,20 @@ def measure_memory(name: str, pipeline: str, data: Path, workers: int) -> float:
 
 
 def compare(name: str, pipelines: list[str], worker_counts: list[int], repeats: int, folder: Path) -> None:
-    workload, data = WORKLOADS[name], folder / f"{name}.jsonl"
+    workload, data, trial = WORKLOADS[name], folder / f"{name}.jsonl", folder / "trial.jsonl"
     write_records(workload, _assets(), data)
+    write_records(replace(workload, records=workload.records // 4), _assets(), trial)
     subprocess.run(_command("check", name, str(data)), check=True)
     # The floor needs images, and TRL's collator a vision processor.
     absent = {"floor": not workload.images, "trl": workload.checkpoint == "qwen3"}
     pipelines = [pipeline for pipeline in pipelines if not absent.get(pipeline)]
-    best = {p: max(worker_counts, key=lambda workers, p=p: measure_speed(name, p, data, workers)) for p in pipelines}
+    best = {p: max(worker_counts, key=lambda workers, p=p: measure_speed(name, p, trial, workers)) for p in pipelines}
     # Fresh passes, taken in turns, so that neither a lucky trial nor a slow minute favours anyone.
     rounds = [{p: measure_speed(name, p, data, best[p]) for p in pipelines} for _ in range(repeats)]
     speeds = {p: statistics.median(speed[p] for speed in rounds) for p in pipelines}
     peer = max((speeds[p] for p in PEERS if p in speeds), default=float("nan"))
     for p in pipelines:
-        memory = measure_memory(name, p, data, best[p])
+        memory = measure_memory(name, p, trial, best[p])
         print(f"| {name} | {p} | {best[p]} | {speeds[p]:,.1f} | {speeds[p] / peer:.2f}x | {memory:,.0f} |", flush=True)
 
 

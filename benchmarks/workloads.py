@@ -21,12 +21,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "photos": Workload("qwen2.5-vl", "coco", 1488, QWEN_SETTINGS),
-    "photos-internvl": Workload("internvl3-hf", "coco", 496),
-    "large-photos": Workload("qwen2.5-vl", "large", 384, QWEN_SETTINGS),
-    "documents": Workload("qwen2.5-vl", "documents", 448, QWEN_SETTINGS),
-    "text": Workload("qwen2.5-vl", None, 12000),
-    "text-qwen3": Workload("qwen3", None, 12000),
+    "photos": Workload("qwen2.5-vl", "coco", 2976, QWEN_SETTINGS),
+    "photos-internvl": Workload("internvl3-hf", "coco", 992),
+    "large-photos": Workload("qwen2.5-vl", "large", 768, QWEN_SETTINGS),
+    "documents": Workload("qwen2.5-vl", "documents", 896, QWEN_SETTINGS),
+    "text": Workload("qwen2.5-vl", None, 30000),
+    "text-qwen3": Workload("qwen3", None, 30000),
 }
 
 

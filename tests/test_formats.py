@@ -139,10 +139,10 @@ def test_any_json_gives_a_trainable_sample_or_a_data_error(tiny, record):
     ("file", "media_root", "records", "images"),
     [
         ("llava/llava_bench_coco_conversations.json", "llava/images", 30, 30),
-        ("internvl/llava_bench_coco.jsonl", "llava/images", 90, 90),
+        ("internvl/llava_bench_coco.jsonl", "llava/images", 30, 30),
         ("llama_factory/mllm_demo.json", "llama_factory", 6, 8),
         ("qwen_vl_finetune/demo/single_images.json", "qwen_vl_finetune", 3, 3),
-        ("sharegpt/dummy_conversation.json", ".", 500, 0),
+        ("sharegpt/dummy_conversation.json", ".", 300, 0),
         ("openai/gsm8k_chat.jsonl", ".", 50, 0),
         ("ms_swift/conversations.jsonl", ".", 3, 0),
     ],

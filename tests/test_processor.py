@@ -136,7 +136,7 @@ def test_a_setting_that_cannot_apply_raises(name, settings):
 
 
 def test_tile_limits_given_at_load_take_effect():
-    assert len(ours("internvl3-hf", max_tiles=2)(MESSAGES)["pixel_values"]) == 3
+    assert len(ours("internvl3-hf", max_tiles=6)(chat((noise(640, 480), "Q"), "A"))["pixel_values"]) == 7
 
 
 def test_a_processor_survives_pickling(tiny):

@@ -75,10 +75,22 @@ def decode(image: ProbedImage) -> Pixels:
         return content
     with _reading(image.name):
         if isinstance(content, Image.Image):
-            return from_pillow(content)
+            return from_pillow(_load_whole(content))
         data = content.read_bytes() if isinstance(content, Path) else content
         pixels = _decode_plain_jpeg(data)
-        return from_pillow(Image.open(io.BytesIO(data), formats=_FORMATS)) if pixels is None else pixels
+        return from_pillow(_load_whole(Image.open(io.BytesIO(data), formats=_FORMATS))) if pixels is None else pixels
+
+
+def _load_whole(image: Image.Image) -> Image.Image:
+    """Many training scripts switch on Pillow's global filling-in of truncated files. It does not apply here."""
+    if lenient := ImageFile.LOAD_TRUNCATED_IMAGES:
+        ImageFile.LOAD_TRUNCATED_IMAGES = False
+    try:
+        image.load()
+    finally:
+        if lenient:
+            ImageFile.LOAD_TRUNCATED_IMAGES = True
+    return image
 
 
 @contextmanager

@@ -70,8 +70,10 @@ def _whole_pixels(pixels: Pixels) -> NDArray[np.void]:
 def _interpolate(pixels: Pixels, height: int, width: int) -> Pixels:
     if pixels.shape[:2] == (height, width):
         return pixels
+    if not pixels.flags.c_contiguous or min(pixels.strides) < 0:  # a flipped axis of length 1 passes as contiguous
+        pixels = pixels.copy()
     # Adding the batch axis before permuting gives the channels-last strides that torch's fast path asks for.
-    batch = torch.from_numpy(np.ascontiguousarray(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
+    batch = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
     resized: Pixels = interpolate(batch, (height, width), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
     return resized
 
@@ -79,8 +81,8 @@ def _interpolate(pixels: Pixels, height: int, width: int) -> Pixels:
 def _from_deep_grey(image: Image.Image) -> Pixels:
     """Pillow's own conversion would clip these to white."""
     values = np.asarray(image)
-    if image.mode == "I" and values.min() >= 0 and 255 < values.max() < 1 << 16:
-        values = values.astype(np.uint16)  # as Pillow opens 16-bit PGM
+    if image.mode == "I" and image.format == "PPM":
+        values = values.astype(np.uint16)  # Pillow opens 16-bit PGM as 32-bit integers
     grey = _to_8_bits(values)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

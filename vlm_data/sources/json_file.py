@@ -115,7 +115,7 @@ def _stamp(descriptor: int) -> tuple[int, int]:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, UnicodeDecodeError):
+    if "utf-8" in str(error).lower():
         return "the text is not UTF-8. Save the file as UTF-8."
     if isinstance(error, RecursionError):
         return "the JSON is nested too deeply."

@@ -81,8 +81,7 @@ class JsonFile:
         except _PARSE_ERRORS as error:
             byte = re.search(r"\(byte (\d+)\)", str(error))
             line = 1 + _count_lines(data, 0, start + int(byte[1]) if byte else len(data) - 1)
-            hint = " A file must be one array of records, or one record to a line." if "trailing" in str(error) else ""
-            raise DataError(f"{self.name}:{line}: {_explain(error)}{hint}") from None
+            raise DataError(f"{self.name}:{line}: {_explain(error)}") from None
         if not items:
             raise DataError(f"{self.name}: the file holds no records.")
         position, counted, line = start + is_array, 0, 1
@@ -119,4 +118,6 @@ def _explain(error: Exception) -> str:
         return "the text is not UTF-8. Save the file as UTF-8."
     if isinstance(error, RecursionError):
         return "the JSON is nested too deeply."
+    if "trailing characters" in str(error):
+        return "more follows the JSON value. A file must be one array, or one record to a line (ending in LF or CRLF)."
     return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}."

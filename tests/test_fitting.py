@@ -38,6 +38,17 @@ def test_13_tiles_become_fewer(name):
     assert (batch["input_ids"] == ours(name).image_token_id).sum() == 7 * 256
 
 
+@pytest.mark.parametrize("size", [(640, 427), (640, 480), (427, 640)])
+def test_ordinary_photos_lose_tiles_before_any_turn_goes(size):
+    sample = sample_of(
+        ours("internvl3-hf"),
+        chat((noise(*size), "Q"), "A", "More", "B " * 100),
+        max_length=1430,
+    )
+    assert sample.fitted == ("shrunk",)
+    assert image_tokens(sample) == [5 * 256]
+
+
 def test_trailing_turns_go_with_their_images_and_the_rest_keeps_its_size(tiny):
     first = ((noise(112, 112), "Q"), "A")
     expected = sample_of(tiny, chat(*first))

@@ -34,7 +34,7 @@ def pictures(tmp_path):
     [
         llava("<image>Q", image="a.png"),
         llava("<image>Q", image=["a.png"], images=None, id=7, tools=[], video=None),
-        llava("Q", images="a.png"),
+        llava("Q", images="a.png", image_url="a note of where it came from"),
         llava("Q", image="in dir\\100%25.png"),
         {"messages": chat("<image>Q", "A"), "images": [{"path": "a.png", "bytes": None}]},
         {"messages": [turn("User", "<image>Q"), {**turn("ASSISTANT", "A"), "weight": 1}], "images": [DATA_URL]},
@@ -77,6 +77,10 @@ def test_a_tag_in_an_answer_or_without_media_stays_text(tiny, from_file):
     assert tiny.decode(without.input_ids).count("<image>") == 2
 
 
+def test_an_answer_may_mention_the_tag_when_the_question_has_none(tiny):
+    assert_same_batch(tiny(chat("Q", "An <image>."), images=PICTURE), tiny(chat((PICTURE, "Q"), "An <image>.")))
+
+
 def test_a_system_field_becomes_the_first_turn(tiny, from_file):
     assert text_of(tiny, from_file(llava("Q", system="Rules."))[0].input_ids).startswith("<|im_start|>system\nRules.")
 
@@ -96,6 +100,14 @@ def test_a_system_field_becomes_the_first_turn(tiny, from_file):
         (llava("Q", video="a.mp4"), '"video" is not supported'),
         (llava("Q", tools=[{"name": "f"}]), '"tools" is not supported'),
         (llava("Q", rejected_response="B"), '"rejected_response" is not supported'),
+        (llava("<image>Q", image_path="a.png"), '"image_path" is not read'),
+        (llava("Q", system_prompt="Rules."), '"system_prompt" is not read'),
+        (llava("Q", history=[["Q", "A"]]), '"history" is not supported'),
+        (llava("Q", image="QUJD" * 2000), "too long for a path"),
+        (llava("Q", image="file://" + "a%20" * 200), "cannot read"),
+        (with_part({"type": "image", "image": "a.png", "text": "Lost?"}), 'both "text" and "image"'),
+        (with_part({"type": "text", "image": "a.png"}), 'a text part holds "image"'),
+        ({"messages": [{**turn("user", "Q"), "image_url": "a.png"}]}, '"image_url" is not supported'),
         (llava(None), 'turn 1: it has no "content"'),
         (llava(5), "turn 1: content must be text"),
         (with_part({"type": "audio", "audio": "a.wav"}), "type 'audio' is not supported"),

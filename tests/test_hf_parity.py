@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image, ImageOps
 from support import HF_VISION, QWEN_VL, asset, chat, noise, ours, theirs, turn
 from transformers import GotOcr2ImageProcessor, Qwen2VLImageProcessor
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
@@ -14,8 +15,10 @@ import vlm_data as vd
 sizes = st.tuples(st.integers(5, 900), st.integers(5, 900))
 
 
-def assert_equals_hf(processor, hf, messages, **options):
-    expected = hf.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
+def assert_equals_hf(processor, hf, messages, hf_messages=None, **options):
+    expected = hf.apply_chat_template(
+        hf_messages or messages, tokenize=True, return_dict=True, return_tensors="pt", **options
+    )
     batch = processor(messages, **options)
     for key in {"input_ids", "attention_mask", "image_grid_thw", "pixel_values"} & (expected.keys() | batch.keys()):
         torch.testing.assert_close(batch[key], expected[key], rtol=0, atol=1e-5, msg=key)
@@ -54,8 +57,9 @@ def test_awkward_whitespace_over_many_turns_equals_hf(name, texts):
 def test_real_images_equal_hf(name, folder):
     limits = {"max_pixels": 1003520} if name in QWEN_VL else {}
     for path in sorted(asset(f"data/{folder}").iterdir())[:14]:
-        messages = chat(({"type": "image", "image": str(path)}, "Describe."), "No.")
-        assert_equals_hf(ours(name, **limits), theirs(name, **limits), typed(messages))
+        upright = ImageOps.exif_transpose(Image.open(path))  # older transformers releases do not turn it
+        messages = [typed(chat((image, "Describe."), "No.")) for image in (path, upright)]
+        assert_equals_hf(ours(name, **limits), theirs(name, **limits), *messages)
 
 
 @pytest.mark.parametrize("name", QWEN_VL)
@@ -71,7 +75,7 @@ def test_pixel_limits_given_at_load_take_effect(name):
 @settings(max_examples=25)
 def test_the_stand_alone_transforms_equal_hf(size):
     image = noise(*size)
-    expected = Qwen2VLImageProcessor()(image, return_tensors="pt")
+    expected = Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 1003520})(image, return_tensors="pt")
     pixel_values, grid = vd.QwenPatchify(max_pixels=1003520)(image)
     assert torch.equal(grid, expected["image_grid_thw"])
     torch.testing.assert_close(pixel_values, expected["pixel_values"], rtol=0, atol=1e-5)

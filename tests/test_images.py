@@ -151,6 +151,12 @@ def test_harmless_bytes_between_jpeg_markers_are_accepted():
     assert np.array_equal(upright(data.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)), upright(data))
 
 
+def test_a_harmless_warning_does_not_hide_an_unwritten_half():
+    data = encoded(noise(200, 200), "JPEG").replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+    with pytest.raises(vd.DataError, match="truncated"):
+        upright(data[: len(data) // 2] + bytes(10 * len(data)))
+
+
 def test_files_that_are_no_images_are_refused_quickly(tmp_path):
     os.mkfifo(tmp_path / "pipe.png")
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 50000, 50000, 8, 2, 0, 0, 0))
@@ -170,7 +176,7 @@ def test_files_that_are_no_images_are_refused_quickly(tmp_path):
     ("options", "grid"),
     [
         ({}, [1, 20, 40]),
-        ({"max_pixels": 8 * 784}, [1, 4, 8]),
+        ({"max_pixels": np.int64(8 * 784)}, [1, 4, 8]),
         ({"min_pixels": 800 * 784}, [1, 40, 80]),
         ({"resized_height": 100, "resized_width": 56}, [1, 8, 4]),
     ],

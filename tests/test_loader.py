@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from support import assert_same_batch, chat, noise, sample_of
 from torch.utils.data import DataLoader, Subset
 
 import vlm_data as vd
+from vlm_data import device
 from vlm_data.schedule import Schedule
 
 
@@ -117,16 +119,19 @@ def test_ranks_share_every_sample_once_in_equal_steps(samples, batch_size, world
 def test_the_launchers_environment_shards_and_adds_dummies(tiny, monkeypatch):
     dataset = vd.ConversationDataset([{"messages": chat("Q", "A")}] * 5, tiny)
     assert "pixel_values" not in vd.Collator(tiny)([dataset[0]])
+    made_early = [vd.Loader(dataset, batch_size=2, num_workers=0) for _ in range(2)]
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "pixel_values" in vd.Collator(tiny)([dataset[0]])
+    with pytest.raises(ValueError, match="rank among 2 is unknown"):
+        list(made_early[0])
     batches = []
-    for rank in "01":
-        monkeypatch.setenv("RANK", rank)
-        batches += vd.Loader(dataset, batch_size=2, num_workers=0)
+    for rank, loader in enumerate(made_early):
+        monkeypatch.setenv("RANK", str(rank))
+        batches += loader
     assert sorted(records_in(batches)) == [0, 1, 2, 3, 4]
     assert len(batches) == 4 and all("pixel_values" in batch for batch in batches)
     with pytest.raises(ValueError, match="without repeating"):
-        vd.Loader(dataset, batch_size=1)
+        len(vd.Loader(dataset, batch_size=1))
 
 
 def test_a_workers_data_error_arrives_as_itself(tmp_path, from_file, tiny):
@@ -155,6 +160,22 @@ def test_finishing_on_cuda_equals_the_cpu(shapes, workers):
     for batch, expected in zip(held, plain_batches(shapes, 4), strict=True):
         assert all(value.is_cuda for value in batch.values())
         torch.testing.assert_close(dict(batch.to("cpu")), expected, rtol=0, atol=1e-6)
+
+
+def test_the_cuda_branch_works_one_batch_ahead_and_raises_in_turn(monkeypatch):
+    """With CUDA's streams mocked: this checks the order of the calls, and nothing about a GPU."""
+    cuda = MagicMock()
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(device, "_side_stream", cuda.Stream)
+    drafts = [MagicMock(**{"finish.return_value": vd.Batch(number=number)}) for number in range(2)]
+    assert list(device.finish_on(torch.device("cuda:0"), torch.float32, drafts)) == [{"number": 0}, {"number": 1}]
+    batches = device.finish_on(torch.device("cuda:0"), torch.float32, [*drafts, vd.DataError("third")])
+    assert next(batches) == {"number": 0}
+    assert drafts[1].finish.call_count == 2
+    assert next(batches) == {"number": 1}
+    with pytest.raises(vd.DataError, match="third"):
+        next(batches)
+    assert cuda.current_stream().wait_event.call_count == 5
 
 
 SMALL_SHM_SCRIPT = """

@@ -4,6 +4,7 @@ import json
 import pickle
 
 import pytest
+import torch
 from support import CHECKPOINTS, HF_VISION, assert_same_batch, asset, chat, edited_checkpoint, noise, ours, theirs
 from transformers import AutoProcessor, AutoTokenizer
 
@@ -31,16 +32,21 @@ def test_the_context_length_is_the_language_models(name, length):
 def test_from_hf_keeps_added_tokens_and_settings_and_changes_nothing(demo):
     hf = AutoProcessor.from_pretrained(demo / "model", max_pixels=6 * 784)
     hf.tokenizer.add_tokens(["<obj>"])
-    hf.tokenizer.add_special_tokens({"additional_special_tokens": ["<|seg|>"]})
+    hf.tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_seg|>"]})
     hf.chat_template = "Hello." + hf.chat_template
     before = hf.tokenizer.backend_tokenizer.to_str()
     processor = vd.Processor.from_hf(hf)
-    batch = processor(chat((noise(300, 200), "Q"), "<obj><|seg|>"))
-    added = hf.tokenizer.convert_tokens_to_ids(["<obj>", "<|seg|>", "<|im_end|>"])
+    batch = processor(chat((noise(300, 200), "Q"), "<obj><|im_seg|>"))
+    added = hf.tokenizer.convert_tokens_to_ids(["<obj>", "<|im_seg|>", "<|im_end|>"])
     assert batch["labels"][batch["labels"] >= 0].tolist() == added
     assert batch["image_grid_thw"].tolist() == [[1, 4, 6]]
     assert processor.decode(batch["input_ids"][0]).startswith("Hello.")
     assert hf.tokenizer.backend_tokenizer.to_str() == before
+
+
+def test_from_hf_keeps_tiling_switched_off():
+    processor = vd.Processor.from_hf(theirs("internvl3-hf", crop_to_patches=False))
+    assert len(processor(chat((noise(640, 480), "Q"), "A"))["pixel_values"]) == 1
 
 
 def test_from_hf_works_without_the_files(demo, tiny):
@@ -137,6 +143,20 @@ def test_a_setting_that_cannot_apply_raises(name, settings):
 
 def test_tile_limits_given_at_load_take_effect():
     assert len(ours("internvl3-hf", max_tiles=6)(chat((noise(640, 480), "Q"), "A"))["pixel_values"]) == 7
+
+
+def test_a_language_model_saved_beside_processor_files_is_text_only(tmp_path, demo):
+    assert (
+        vd.Processor.from_pretrained(edited_checkpoint(demo / "model", tmp_path, model_type="qwen3_5_text")).transform
+        is None
+    )
+
+
+def test_hf_idioms_work_on_the_result(tiny):
+    inputs = tiny(MESSAGES).to(torch.bfloat16)
+    assert (inputs.pixel_values.dtype, inputs.input_ids.dtype) == (torch.bfloat16, torch.int64)
+    assert tiny.decode([inputs.labels[0], inputs.labels[0, :1]]) == ["A", ""]
+    assert "labels" not in tiny(chat("No answer yet"))
 
 
 def test_a_processor_survives_pickling(tiny):

@@ -23,8 +23,21 @@ class Batch(dict[str, Any]):
         self.origins: list[Origin | None] = []
         self.fitted: Counter[str] = Counter()
 
-    def to(self, device: torch.device | str, dtype: torch.dtype | None = None, non_blocking: bool = False) -> "Batch":
-        """Return the batch on `device`. `dtype` applies to pixels only."""
+    def __getattr__(self, key: str) -> Any:
+        """`batch.input_ids`, as with HF's batches."""
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+    def to(
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> "Batch":
+        """Return the batch on `device`. A dtype applies to pixels only."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
         moved = Batch(self)
         moved.origins, moved.fitted = self.origins, self.fitted
         for key, value in self.items():

@@ -37,7 +37,7 @@ class PixelBuffer:
     def __init__(self, array: NDArray[np.uint8], slot: torch.Tensor | None = None) -> None:
         self.array = array
         self._slot = slot
-        self._release = None if slot is None else weakref.finalize(self, slot.numpy()[:1].fill, 0)
+        self._release = None if slot is None else weakref.finalize(self, _free_slot, slot, os.getpid())
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], *, shared: bool) -> "PixelBuffer":
@@ -56,6 +56,11 @@ class PixelBuffer:
 
 def _from_slot(slot: torch.Tensor, shape: tuple[int, ...]) -> PixelBuffer:
     return PixelBuffer(slot.numpy()[_HEADER : _HEADER + math.prod(shape)].reshape(shape), slot)
+
+
+def _free_slot(slot: torch.Tensor, holder: int) -> None:
+    if os.getpid() == holder:  # a forked child's copy of the buffer does not count
+        slot.numpy()[0] = 0
 
 
 def _claim_slot(size: int) -> torch.Tensor | None:

@@ -19,7 +19,7 @@ class Checkpoint:
         self.name = name
         self._folder = folder
         self._hf_tokenizer = hf_tokenizer
-        self._tokenizer_settings = self._json("tokenizer_config.json")
+        self.tokenizer_settings = self._json("tokenizer_config.json")
         self.config = self._json("config.json")
         self.processor_settings = self._json("processor_config.json")
         self.image_settings: dict[str, Any] = self.processor_settings.get("image_processor") or self._json(
@@ -29,7 +29,7 @@ class Checkpoint:
         self.chat_template = _default_template(
             self._text("chat_template.jinja")
             or (self._json("chat_template.json") or self.processor_settings).get("chat_template")
-            or self._tokenizer_settings.get("chat_template")
+            or self.tokenizer_settings.get("chat_template")
         )
 
     @classmethod
@@ -55,7 +55,7 @@ class Checkpoint:
             )
         name = tokenizer.name_or_path
         self = cls(name or type(hf).__name__, _folder_on_disk(name), tokenizer)
-        self._tokenizer_settings["model_max_length"] = tokenizer.model_max_length
+        self.tokenizer_settings |= {**tokenizer.init_kwargs, "model_max_length": tokenizer.model_max_length}
         if hf is not tokenizer:
             self.processor_settings = {**hf.to_dict(), "processor_class": type(hf).__name__}
             self.image_settings = hf.image_processor.to_dict() if hasattr(hf, "image_processor") else {}
@@ -75,21 +75,21 @@ class Checkpoint:
     def context_length(self) -> int | None:
         language = self.config.get("text_config") or self.config.get("llm_config") or {}
         length = (self.config | language).get("max_position_embeddings")
-        length = length or self._tokenizer_settings.get("model_max_length", _UNSET_LENGTH)
+        length = length or self.tokenizer_settings.get("model_max_length", _UNSET_LENGTH)
         return int(length) if length < _UNSET_LENGTH else None
 
     def load_tokenizer(self) -> Any:
         if self._hf_tokenizer is not None:
             return self._hf_tokenizer
         assert self._folder is not None
-        if "auto_map" not in self._tokenizer_settings:
+        if "auto_map" not in self.tokenizer_settings:
             # Given no config, AutoTokenizer would look for a remote one's class.
             config = PreTrainedConfig() if "auto_map" in self.config and "llm_config" in self.config else None
             return AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
         if (self._folder / "tokenizer.json").is_file():
             return PreTrainedTokenizerFast.from_pretrained(self._folder)
         if (self._folder / "tokenizer.model").is_file():
-            return load_sentencepiece(self._folder / "tokenizer.model", self._tokenizer_settings)
+            return load_sentencepiece(self._folder / "tokenizer.model", self.tokenizer_settings)
         raise FileNotFoundError(f"{self.name} has neither tokenizer.json nor tokenizer.model.")
 
     def _text(self, file: str) -> str | None:

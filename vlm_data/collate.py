@@ -1,6 +1,5 @@
 """Samples to a batch, as the `collate_fn` of a stock DataLoader."""
 
-import os
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, cast
 
@@ -9,6 +8,7 @@ import torch
 from vlm_data.batch import Batch
 from vlm_data.draft import Draft
 from vlm_data.processor import Processor
+from vlm_data.ranks import launched_world_size
 from vlm_data.sample import Sample
 
 
@@ -24,7 +24,7 @@ class Collator:
         self._processor = processor
         self._packed = packed
         self._dummy_media = dummy_media
-        self._had_several_ranks = rank_and_world_size()[1] > 1  # a spawned worker has no process group
+        self._had_several_ranks = launched_world_size() > 1  # a spawned worker has no process group
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         draft = self.draft(samples)
@@ -35,15 +35,8 @@ class Collator:
             raise TypeError("Collator takes a list of one or more items of a ConversationDataset.")
         dummy_media = self._dummy_media
         if dummy_media is None:
-            dummy_media = self._had_several_ranks or rank_and_world_size()[1] > 1
+            dummy_media = self._had_several_ranks or launched_world_size() > 1
         return self._processor.draft(samples, "packed" if self._packed else "padded", dummy_media)
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    """From torch.distributed or, before it starts and in workers, from the launcher's environment."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 class _TravellingBatch(MutableMapping[str, Any]):

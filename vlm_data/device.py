@@ -1,6 +1,8 @@
 """Finishing drafts on the training device. The CUDA branch has not been run on a GPU."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain, pairwise
 
 import torch
 
@@ -11,20 +13,38 @@ from vlm_data.errors import DataError
 
 def finish_on(device: torch.device, dtype: torch.dtype, drafts: Iterable[Draft | DataError]) -> Iterator[Batch]:
     """Yield finished batches. An error in `drafts` is raised in its turn."""
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-    for draft in drafts:
-        if isinstance(draft, DataError):
-            raise draft
-        yield draft.finish(device, dtype) if stream is None else _finish_beside_compute(draft, dtype, stream)
+    if device.type == "cuda":
+        batches = _finish_beside_compute(device, dtype, drafts)
+    else:
+        batches = (draft if isinstance(draft, DataError) else draft.finish(device, dtype) for draft in drafts)
+    for batch in batches:
+        if isinstance(batch, DataError):
+            raise batch
+        yield batch
 
 
-def _finish_beside_compute(draft: Draft, dtype: torch.dtype, stream: torch.cuda.Stream) -> Batch:
-    """Copy and normalise on a side stream, while the GPU still works through the previous step's queue."""
-    with torch.cuda.stream(stream):
-        batch = draft.finish(stream.device, dtype)
-    compute = torch.cuda.current_stream(stream.device)
-    compute.wait_stream(stream)
-    for value in batch.values():
-        if isinstance(value, torch.Tensor):
-            value.record_stream(compute)  # or the allocator could reuse it while the model still reads it
-    return batch
+def _finish_beside_compute(
+    device: torch.device, dtype: torch.dtype, drafts: Iterable[Draft | DataError]
+) -> Iterator[Batch | DataError]:
+    """Copy and normalise the next batch on a side stream, while the model works on this one."""
+    side = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
+
+    def start(draft: Draft | DataError) -> tuple[Batch | DataError, torch.cuda.Event]:
+        with torch.cuda.stream(side):
+            return draft if isinstance(draft, DataError) else draft.finish(side.device, dtype), side.record_event()
+
+    for started, _ahead in pairwise(chain(map(start, drafts), [None])):
+        assert started is not None
+        batch, ready = started
+        compute = torch.cuda.current_stream(side.device)
+        compute.wait_event(ready)
+        for value in () if isinstance(batch, DataError) else batch.values():
+            if isinstance(value, torch.Tensor):
+                value.record_stream(compute)  # or the allocator could reuse it while the model still reads it
+        yield batch
+
+
+@cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """One for each GPU, since the allocator keeps separate memory for every stream."""
+    return torch.cuda.Stream(index)

@@ -1,8 +1,8 @@
 """The tuned path: a rank's part of the schedule, through worker processes, to finished batches on a device."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from vlm_data.batch import Batch
-from vlm_data.collate import Collator, rank_and_world_size
+from vlm_data.collate import Collator
 from vlm_data.datasets import ConversationDataset
 from vlm_data.device import finish_on
 from vlm_data.draft import Draft
 from vlm_data.errors import DataError, require_positive
+from vlm_data.ranks import cores_per_rank, resolve_ranks
 from vlm_data.sample import Sample
 from vlm_data.schedule import Schedule
 
@@ -61,52 +62,33 @@ class Loader:
             raise TypeError(f"Loader takes a ConversationDataset or a Subset of one, not {type(whole).__name__}.")
         if not dtype.is_floating_point:
             raise ValueError(f"dtype must be a floating-point type, not {dtype}.")
-        launched_rank, launched_size = rank_and_world_size()
-        world_size = launched_size if world_size is None else world_size
-        require_positive(batch_size=batch_size, world_size=world_size)
-        if rank is None:
-            if world_size not in (1, launched_size):
-                raise ValueError(f"world_size={world_size} is not this run's, so rank must be given too.")
-            rank = launched_rank if world_size > 1 else 0
-        if not 0 <= rank < world_size:
-            raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
+        require_positive(batch_size=batch_size)
 
         self.dataset = dataset
+        self.epoch = 0
         self.stats: Counter[str] = Counter()
+        self._processor = whole.processor
+        self._batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
+        self._num_workers, self._context = num_workers, multiprocessing_context
         self._device, self._dtype = torch.device(device), dtype
-        self._batches = _RankBatches(Schedule(len(dataset), batch_size, world_size, shuffle, seed), rank)
+        self._rank, self._world_size, self._dummy_media = rank, world_size, dummy_media
+        self._batches = _RankBatches()
         self._passes = 0
-        if num_workers is None:
-            num_workers = min(_cores_per_rank(), _MOST_DEFAULT_WORKERS, len(self))
-        collator = Collator(whole.processor, dummy_media=world_size > 1 if dummy_media is None else dummy_media)
-        self._drafts = DataLoader(
-            _Drafts(dataset, collator),
-            batch_size=None,
-            sampler=self._batches,
-            collate_fn=_unchanged,
-            num_workers=num_workers,
-            persistent_workers=num_workers > 0,
-            pin_memory=self._device.type == "cuda",
-            multiprocessing_context=multiprocessing_context if num_workers else None,
-            generator=torch.Generator(),  # or each pass would draw from the training's own random stream
-        )
-
-    @property
-    def epoch(self) -> int:
-        return self._batches.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._batches.epoch = epoch
+        self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return self._schedule()[0].steps
 
     def __iter__(self) -> Iterator[Batch]:
         self._passes += 1
         this_pass, epoch = self._passes, self.epoch
+        schedule, rank = self._schedule()
+        self._batches.plan = schedule, rank, epoch
         for step, batch in enumerate(finish_on(self._device, self._dtype, self._drafts), 1):
             self.stats.update(batch.fitted, samples=len(batch.origins))
-            if step == len(self):
+            if step == schedule.steps:
                 self.set_epoch(epoch + 1)  # now, since trainers stop at len() and never resume the generator
                 yield batch
                 return
@@ -114,19 +96,41 @@ class Loader:
             if self._passes != this_pass:
                 raise RuntimeError("A newer pass over this Loader has taken its workers. Make a second Loader.")
 
+    def _schedule(self) -> tuple[Schedule, int]:
+        """Worked out at each use, since a Loader may be made before torch.distributed starts."""
+        rank, world_size = resolve_ranks(self._rank, self._world_size)
+        return Schedule(len(self.dataset), self._batch_size, world_size, self._shuffle, self._seed), rank
+
+    @cached_property
+    def _drafts(self) -> DataLoader[Draft | DataError]:
+        schedule, _ = self._schedule()
+        workers = self._num_workers
+        if workers is None:
+            workers = min(cores_per_rank(), _MOST_DEFAULT_WORKERS, schedule.steps)
+        dummy_media = schedule.world_size > 1 if self._dummy_media is None else self._dummy_media
+        return DataLoader(
+            _Drafts(self.dataset, Collator(self._processor, dummy_media=dummy_media)),
+            batch_size=None,
+            sampler=self._batches,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=self._device.type == "cuda",
+            multiprocessing_context=self._context if workers else None,
+            generator=torch.Generator(),  # or each pass would draw from the training's own random stream
+        )
+
 
 class _RankBatches:
-    def __init__(self, schedule: Schedule, rank: int) -> None:
-        self._schedule, self._rank = schedule, rank
-        self.epoch = 0
+    """The sampler. It outlives a pass, as the workers do, so each pass sets its plan."""
 
-    def __len__(self) -> int:
-        return self._schedule.steps
+    plan: tuple[Schedule, int, int]  # with the rank and the epoch
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = self._schedule.order(self.epoch)
-        for step in range(len(self)):
-            yield order[self._schedule.span(step, self._rank)].tolist()
+        schedule, rank, epoch = self.plan
+        order = schedule.order(epoch)
+        for step in range(schedule.steps):
+            yield order[schedule.span(step, rank)].tolist()
 
 
 class _Drafts(Dataset[Draft | DataError]):
@@ -142,8 +146,3 @@ class _Drafts(Dataset[Draft | DataError]):
 
 def _unchanged(draft: Any) -> Any:
     return draft
-
-
-def _cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from vlm_data.batch import Batch
 from vlm_data.chat import ChatEncoder, EncodedChat
@@ -92,7 +92,11 @@ class Processor:
         """One conversation as a batch of one: with labels, or with a generation prompt for `model.generate`."""
         conversation = read_conversation({"messages": messages, "images": images})
         if not add_generation_prompt:
-            return self.draft([self.sample(conversation, Path())], "padded").finish()
+            sample = self.sample(conversation, Path())
+            batch = self.draft([sample], "padded").finish()
+            if not sample.tokens.answers:
+                del batch["labels"]  # the loss would be NaN
+            return batch
         probed, plans = self._plan_images(conversation, Path())
         tokens = Tokens.expand(self._chat.encode_for_generation(conversation), plans)
         return self.draft([Sample(tokens, probed)], "prompt").finish()
@@ -102,10 +106,11 @@ class Processor:
 
         Control tokens are skipped, and so is `IGNORE_INDEX`. Markup such as `<think>` or box tokens always stays.
         """
-        ids = torch.atleast_1d(torch.as_tensor(ids))
-        if ids.ndim > 1:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        ids = [ids] if isinstance(ids, int) else ids
+        if len(ids) and np.ndim(ids[0]):
             return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in ids]
-        return self._tokenizer.decode(ids.tolist(), skip_control=skip_special_tokens)
+        return self._tokenizer.decode(list(map(int, ids)), skip_control=skip_special_tokens)
 
     def sample(
         self, conversation: Conversation, root: Path, limit: LengthLimit | None = None, origin: Origin | None = None

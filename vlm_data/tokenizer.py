@@ -19,7 +19,9 @@ MARK = "\ufdd0\ufdd1"  # two noncharacters
 # Markup that belongs in what people write, even where a tokenizer calls it special.
 _CONTENT_MARKUP = re.compile(r"<[|/]?(think|tool_call|tool_response|box|quad|ref|object_ref)(_start|_end)?\|?>")
 # Control tokens that a vocabulary may hold without its template or its settings naming them.
-_UNNAMED_CONTROL = re.compile(r"<\|(im_|vision_|image_pad|video_pad|audio_|endoftext).*\|>|<tts_.*>")
+_UNNAMED_CONTROL = re.compile(
+    r"<\|(endoftext|im_(start|end)|(vision|audio)_(start|end|pad)|(image|video)_pad)\|>|<tts_(pad|text_\w+)>"
+)
 # Qwen's two split patterns. With these, fastokens is tested to equal `tokenizers` and uses no pool that a fork breaks.
 _PROVED_SPLITS = [
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"

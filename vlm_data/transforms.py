@@ -36,7 +36,7 @@ class ImageTransform(ABC):
 
     @abstractmethod
     def smaller_plans(self, height: int, width: int, plan: ImagePlan) -> Iterator[ImagePlan]:
-        """Ways to show the image in no more tokens than `plan`, down to the smallest."""
+        """Ways to show the image in no more tokens than `plan`, down to the smallest. Of equals, the best first."""
 
     @abstractmethod
     def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
@@ -62,7 +62,7 @@ class ImageTransform(ABC):
             cells.view(count, 3, 1, area),
             finished.view(count, 3, -1, area),
             cells.new_empty((step, 3, 1, area), dtype=torch.float32),
-            *_scaled((*self.mean, *self.std), area, cells.device),
+            *_scaled((*self.mean, *self.std), area).to(cells.device, non_blocking=cells.is_cuda),
         ]
         if on_cpu and dtype == torch.float32:
             # NumPy keeps to one thread. Torch's would spin between chunks, on cores that the workers need.
@@ -93,7 +93,7 @@ def check_plain_pipeline(settings: Mapping[str, Any]) -> None:
 
 
 @lru_cache(maxsize=16)
-def _scaled(mean_and_std: tuple[float, ...], area: int, device: torch.device) -> torch.Tensor:
+def _scaled(mean_and_std: tuple[float, ...], area: int) -> torch.Tensor:
     """Spread over a whole cell where that is small, since short rows make NumPy's loops slow."""
     scaled = (torch.tensor(mean_and_std, dtype=torch.float32, device="cpu") * 255).view(2, 3, 1, 1)
-    return scaled.repeat(1, 1, 1, area if 3 * area < _CACHE_SIZED else 1).to(device)
+    return scaled.repeat(1, 1, 1, area if 3 * area < _CACHE_SIZED else 1)

@@ -33,6 +33,8 @@ class Family:
 
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:
+        if (checkpoint.model_type or "").endswith("_text"):  # a language model saved out of a vision checkpoint
+            return True
         has_media = checkpoint.image_settings or checkpoint.processor_class
         return not has_media and not any(value and _MEDIA_KEY.search(key) for key, value in checkpoint.config.items())
 

@@ -1,6 +1,7 @@
 """InternVL, in its Hugging Face form and in its original one."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +19,7 @@ from vlm_data.media.pixels import resize
 from vlm_data.transforms import ImagePlan, ImageTransform, check_plain_pipeline
 
 MAX_TILES = 256
+_MOST_STRETCH = 1.51  # what the original rule does to a 3:2 photo on one tile
 
 # The original models were trained on these exact strings.
 _SYSTEM_A = (
@@ -87,13 +89,20 @@ class InternVLTiling(ImageTransform):
             # A tie goes to the larger canvas only if the image would cover more than half of it.
             if gap < best_gap or (gap == best_gap and 2 * width * height > rows * columns * self.tile_size**2):
                 best, best_gap = (rows, columns), gap
-        tiles = best[0] * best[1]
-        tiles += self.use_thumbnail and tiles > 1
-        return ImagePlan(*best, tiles, tiles * self.tokens_per_tile)
+        return self._from_grid(*best)
 
     def smaller_plans(self, height: int, width: int, plan: ImagePlan) -> Iterator[ImagePlan]:
-        for most in range(plan.rows * plan.columns - 1, 0, -1):
+        fewer = plan.rows * plan.columns - 1
+        for most in range(fewer, 0, -1):
             yield self.plan(height, width, {"max_dynamic_patch": most})
+        # Those alone leave gaps: a 3:2 photo goes from six tiles straight to one.
+        stretches = {
+            (rows, columns): abs(math.log(columns * height / (rows * width)))
+            for columns, rows in _candidate_grids(1, fewer)
+        }
+        for grid in sorted(stretches, key=stretches.__getitem__):
+            if stretches[grid] <= math.log(_MOST_STRETCH):
+                yield self._from_grid(*grid)
 
     def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
         side, pixels = self.tile_size, decode(image)
@@ -103,6 +112,10 @@ class InternVLTiling(ImageTransform):
         out[:in_grid].reshape(ordered.shape)[...] = ordered
         if plan.cells > in_grid:
             out[-1] = resize(pixels, image.orientation, side, side).transpose(2, 0, 1)
+
+    def _from_grid(self, rows: int, columns: int) -> ImagePlan:
+        tiles = rows * columns + (self.use_thumbnail and rows * columns > 1)
+        return ImagePlan(rows, columns, tiles, tiles * self.tokens_per_tile)
 
 
 @cache
@@ -122,7 +135,7 @@ class InternVL(Family):
     def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
         found = {key: value for key, value in self._read_tiling(checkpoint).items() if value is not None}
         if settings and not found.get("dynamic", True):
-            raise ValueError(f"{checkpoint.name} has dynamic_image_size off, so tile limits cannot apply.")
+            raise ValueError(f"{checkpoint.name} has tiling switched off, so tile limits cannot apply.")
         self.transform = InternVLTiling(**found | dict(settings))
         self.dummy_plan = ImagePlan(1, 1, 1, self.transform.tokens_per_tile)
 
@@ -140,6 +153,8 @@ class InternVL(Family):
             "tile_size": size["height"],
             "min_tiles": saved.get("min_patches"),
             "max_tiles": saved.get("max_patches"),
+            # HF's processor overrides the image processor's flag, unless the user set it when loading.
+            "dynamic": checkpoint.tokenizer_settings.get("crop_to_patches"),
             "tokens_per_tile": (checkpoint.config | checkpoint.processor_settings).get("image_seq_length"),
             "mean": saved.get("image_mean"),
             "std": saved.get("image_std"),

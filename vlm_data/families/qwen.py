@@ -135,9 +135,8 @@ class QwenVL(Family):
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:
         model_type = checkpoint.model_type or "qwen"
-        if model_type.removesuffix("_moe") in _MODEL_TYPES and not Family.serves(checkpoint):
-            return True
-        return model_type.startswith("qwen") and checkpoint.processor_class in _PROCESSORS
+        later = model_type.startswith("qwen") and checkpoint.processor_class in _PROCESSORS
+        return (later or model_type.removesuffix("_moe") in _MODEL_TYPES) and not Family.serves(checkpoint)
 
     def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int64]:
         """Row 0 counts tokens. Rows 1 to 3 are M-RoPE's time, row and column."""

@@ -1,11 +1,12 @@
 """A record to a `Conversation`: OpenAI and HF `messages`, and LLaVA and ShareGPT `conversations`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from vlm_data.conversation import Conversation, Role, Turn
 from vlm_data.errors import DataError
-from vlm_data.formats.parts import as_list, place_images, read_content, read_image
+from vlm_data.formats.parts import as_list, place_images, read_content, read_image, same_names
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -17,12 +18,24 @@ _ROLES: dict[str, Role] = {
 }
 # Training on a record while ignoring one of these would silently teach something else.
 _UNSUPPORTED_RECORD_KEYS = frozenset(
-    {"video", "videos", "audio", "audios", "tools", "functions", "objects", "chat_template_kwargs"}
+    {"video", "videos", "audio", "audios", "tools", "functions", "objects", "history", "chat_template_kwargs"}
     | {"chosen", "rejected", "rejected_response", "rejected_messages", "rejected_images"}
 )
 _UNSUPPORTED_TURN_KEYS = frozenset(
-    {"tool_calls", "function_call", "reasoning_content", "reasoning", "thinking", "image", "images"}
+    {
+        "tool_calls",
+        "function_call",
+        "reasoning_content",
+        "reasoning",
+        "thinking",
+        "image",
+        "images",
+        "image_url",
+        "video",
+        "audio",
+    }
 )
+_IMAGE_LIKE_KEY = re.compile("(image|img)s?(_?(path|url|file|name|filename)s?)?", re.IGNORECASE)
 _LOSS_KEYS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train"})
 
 
@@ -50,7 +63,20 @@ def read_conversation(record: Any) -> Conversation:
             raise DataError('the record has a "system" field and a different system turn. Keep one.')
         turns.insert(0, opening)
     listed = [read_image(image) for image in as_list(_either(record, "images", "image"))]
-    return Conversation(place_images(turns, listed))
+    conversation = Conversation(place_images(turns, listed))
+    if len(record) > 1:
+        _refuse_misnamed(record, conversation)
+    return conversation
+
+
+def _refuse_misnamed(record: Mapping[str, Any], conversation: Conversation) -> None:
+    """Beside real images or a system turn these keys are only notes. Alone, they would be lost."""
+    if record.get("system_prompt") and conversation.turns[0].role != "system":
+        raise DataError('"system_prompt" is not read. Rename it "system", or remove it.')
+    if not conversation.images:
+        for key, value in record.items():
+            if _IMAGE_LIKE_KEY.fullmatch(str(key)) and not _is_empty(value):
+                raise DataError(f'"{key}" is not read, so the record has no image. Rename it "images", or remove it.')
 
 
 def _read_turn(message: Any) -> Turn:
@@ -74,7 +100,7 @@ def _read_turn(message: Any) -> Turn:
 
 def _either(record: Mapping[str, Any], first: str, second: str) -> Any:
     values = [record[key] for key in (first, second) if not _is_empty(record.get(key))]
-    if len(values) == 2 and as_list(values[0]) != as_list(values[1]):
+    if len(values) == 2 and not same_names(as_list(values[0]), as_list(values[1])):
         raise DataError(f'the record has both "{first}" and "{second}". Keep one.')
     return values[0] if values else None
 

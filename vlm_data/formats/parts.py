@@ -1,6 +1,7 @@
 """The content of a turn: text, typed parts, and the `<image>` tags that stand for a record's listed images."""
 
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 from vlm_data.conversation import ImagePart, Turn
@@ -9,6 +10,7 @@ from vlm_data.errors import DataError
 IMAGE_TAG = "<image>"
 
 _SOURCE_KEYS = ("image", "image_url", "bytes", "url", "path", "value")
+_CONTENT_KEYS = ("text", "image", "image_url", "video", "video_url", "audio")
 _SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width", "max_dynamic_patch")
 _DETAIL_TILES = {"low": 6, "medium": 12, "high": 24}
 _LISTED = ""  # the source of a bare {"type": "image"}, which the record's list will fill
@@ -18,6 +20,11 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def same_names(first: list[Any], second: list[Any]) -> bool:
+    """Whether two lists name the same files. Images in memory are not compared."""
+    return all(isinstance(source, str) for source in (*first, *second)) and first == second
 
 
 def read_content(content: Any) -> list[str | ImagePart]:
@@ -63,11 +70,11 @@ def place_images(turns: list[Turn], listed: list[ImagePart]) -> list[Turn]:
 
 def _prepend(turns: list[Turn], listed: list[ImagePart]) -> list[Turn]:
     if typed := [part.source for turn in turns for part in turn.parts if isinstance(part, ImagePart)]:
-        if all(isinstance(source, str) for source in typed) and typed == [image.source for image in listed]:
+        if same_names(typed, [image.source for image in listed]):
             return turns
         raise DataError('the turns name their own images, and "images" lists others with no tag for them.')
     first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
-    if first is None or sum(map(_count_tags, turns)) == len(listed):
+    if first is None or any(turn.parts == [IMAGE_TAG] for turn in turns):  # there, the image is the answer
         raise DataError(f"the images have no place: put an {IMAGE_TAG} tag for each in a user turn.")
     return [*turns[:first], Turn("user", [*listed, *turns[first].parts]), *turns[first + 1 :]]
 
@@ -77,13 +84,16 @@ def _read_part(part: Any) -> str | ImagePart:
         return part
     if not isinstance(part, Mapping):
         raise DataError(f"content must be text or a list of typed parts, not {part!r:.40}.")
-    kind = part.get("type") or next((key for key in ("text", "image", "image_url") if part.get(key) is not None), None)
+    held = [key for key in _CONTENT_KEYS if part.get(key) is not None and not same_names([part[key]], [""])]
+    if len(held) > 1:
+        raise DataError(f'a part holds both "{held[0]}" and "{held[1]}". Make it two parts.')
+    kind = part.get("type") or (held[0] if held else None)
     if kind in ("image", "image_url"):
         return read_image(part)
     if kind != "text":
         raise DataError(f"a part of type {kind!r:.40} is not supported; use text, image or image_url.")
-    if part.get("image") is not None or part.get("image_url") is not None:
-        raise DataError("a text part also holds an image. Make it two parts.")
+    if held and held != ["text"]:
+        raise DataError(f'a text part holds "{held[0]}". Give it that type.')
     text = part.get("value") if part.get("text") is None else part["text"]
     if not isinstance(text, str):
         raise DataError(f'the "text" of a text part must be a string, not {text!r:.40}.')
@@ -99,9 +109,9 @@ def _read_options(fields: Mapping[str, Any]) -> dict[str, int]:
     for key in _SIZE_KEYS:
         if (value := fields.get(key)) is not None:
             # A table column with gaps turns whole numbers into floats.
-            if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 1 or value % 1:
+            if isinstance(value, bool) or not isinstance(value, Real) or value < 1 or value % 1 or value > 2**53:
                 raise DataError(f'"{key}" must be a positive whole number, not {value!r:.40}.')
-            options[key] = int(value)
+            options[key] = int(float(value))
     return options
 
 

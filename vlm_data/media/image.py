@@ -162,8 +162,10 @@ def _decode_plain_jpeg(data: bytes) -> Pixels | None:
     try:
         colorspace = simplejpeg.decode_jpeg_header(data)[2]
         pixels: Pixels = simplejpeg.decode_jpeg(data, strict=True)
-    except ValueError as error:
-        if _LOST_JPEG_DATA.search(str(error)):
+    except (ValueError, KeyError) as error:  # KeyError: a subsampling that simplejpeg has no name for
+        # Only the first warning is reported, so a harmless one may hide a file that ends in unwritten zeros.
+        unwritten = data.endswith(bytes(64)) and not data.rstrip(b"\0").endswith(b"\xff\xd9")
+        if unwritten or _LOST_JPEG_DATA.search(str(error)):
             raise DataError(f"the file is truncated or damaged ({error}).") from None
         return None
     return None if colorspace in ("CMYK", "YCCK") else pixels

@@ -17,6 +17,7 @@ MAX_MEDIA_BYTES = 512 << 20
 HTTP_TIMEOUT_SECONDS = 15.0  # to connect, and between bytes
 HTTP_DEADLINE_SECONDS = 120.0  # for a whole body
 HTTP_RETRY_PAUSES = (0.5, 2.0)
+_LONGEST_PATH = 4096
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
@@ -27,10 +28,12 @@ def locate(reference: str, root: Path) -> tuple[Path | bytes, str]:
         return _decode_data_url(reference), "a data: URL"
     if colon and scheme in ("http", "https"):
         return _download(reference), redact(reference)
+    if len(reference) > _LONGEST_PATH:
+        raise DataError(f'{reference[:30]!r}... is too long for a path. Put "data:;base64," before base64 data.')
     if reference[:7].lower() == "file://":
         reference = reference[7:].removeprefix("localhost")
         # People write these by hand as often as with Path.as_uri(), so a "%" may be literal.
-        if "%" in reference and not (root / reference).exists():
+        if "%" in reference and not os.path.exists(root / reference):  # noqa: PTH110 (Path.exists can raise)
             reference = unquote(reference)
     elif "://" in reference:
         raise DataError(f"cannot read {redact(reference)}: use a path, or a file:, data: or http(s): URL.")

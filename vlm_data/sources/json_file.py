@@ -44,13 +44,14 @@ class JsonFile:
         if size > MAX_RECORD_BYTES:
             raise DataError(f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes.", origin)
         # Opened for each read, so threads and forked workers share no position and many files hold no descriptors.
-        with self._path.open("rb", buffering=0) as file:
-            if _stamp(file.fileno()) != self._stamp:
-                raise DataError("the file changed after the dataset was opened. Open it again.", origin)
-            file.seek(offset)
-            text = file.read(size)
         try:
-            return msgspec.json.decode(text), origin
+            with self._path.open("rb", buffering=0) as file:
+                if _stamp(file.fileno()) != self._stamp:
+                    raise DataError("the file changed after the dataset was opened. Open it again.", origin)
+                file.seek(offset)
+                return msgspec.json.decode(file.read(size)), origin
+        except OSError as error:
+            raise DataError(f"cannot read the file: {error.strerror}.", origin) from error
         except _PARSE_ERRORS as error:
             raise DataError(_explain(error), origin) from None
 
@@ -120,4 +121,5 @@ def _explain(error: Exception) -> str:
         return "the JSON is nested too deeply."
     if "trailing characters" in str(error):
         return "more follows the JSON value. A file must be one array, or one record to a line (ending in LF or CRLF)."
-    return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}."
+    hint = " If that is NaN or Infinity, write null instead." if "invalid character" in str(error) else ""
+    return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}.{hint}"

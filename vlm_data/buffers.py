@@ -1,7 +1,9 @@
 """Large buffers that are used again once nobody holds them: fresh pages cost more than the arithmetic on them."""
 
+import ctypes
 import math
 import os
+import sys
 import weakref
 from collections import deque
 from multiprocessing.reduction import ForkingPickler
@@ -29,6 +31,12 @@ def recycled_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     lease = buffer[:size]
     weakref.finalize(lease, _idle.append, buffer)  # the tensor's storage holds the lease
     return torch.from_numpy(lease).view(dtype).view(shape)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed heap to itself, and forked workers would then copy it as they reuse it."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class PixelBuffer:

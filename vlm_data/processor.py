@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlm_data.batch import Batch
+from vlm_data.buffers import release_freed_memory
 from vlm_data.chat import ChatEncoder, EncodedChat
 from vlm_data.checkpoint import Checkpoint
 from vlm_data.conversation import Conversation
@@ -61,6 +62,7 @@ class Processor:
         self.image_token_id = tokenizer.added_ids.get(family.image_token or "")
         self.pad_token_id = tokenizer.pad_id
         self._dummy = self._make_dummy()
+        release_freed_memory()  # parsing a vocabulary leaves about 90 MB
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **settings: Any) -> "Processor":

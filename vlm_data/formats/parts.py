@@ -109,7 +109,7 @@ def _read_options(fields: Mapping[str, Any]) -> dict[str, int]:
     for key in _SIZE_KEYS:
         if (value := fields.get(key)) is not None:
             # A table column with gaps turns whole numbers into floats.
-            if isinstance(value, bool) or not isinstance(value, Real) or value < 1 or value % 1 or value > 2**53:
+            if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) < 2**53 or value % 1:
                 raise DataError(f'"{key}" must be a positive whole number, not {value!r:.40}.')
             options[key] = int(float(value))
     return options

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import write_jsonl
+from support import write_jsonl, write_mixed
 
 import vlm_data as vd
 from vlm_data.demo.shapes import write_shapes
@@ -13,6 +13,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("transformers").setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_data.datasets.user_cache_path", lambda name: tmp_path / "cache")
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +37,17 @@ def tiny(demo):
 @pytest.fixture
 def shapes(demo, tiny):
     return vd.ConversationDataset(demo / "train.jsonl", tiny)
+
+
+@pytest.fixture(scope="session")
+def mixed_file(tmp_path_factory):
+    return write_mixed(tmp_path_factory.mktemp("mixed"), 61)
+
+
+@pytest.fixture
+def mixed(mixed_file, tiny):
+    """Text and image conversations of very different lengths."""
+    return vd.ConversationDataset(mixed_file, tiny)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import random
 import shutil
 from functools import cache
 from pathlib import Path
@@ -80,6 +81,32 @@ def text_of(processor, ids):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def write_mixed(folder, count, image_share=0.4):
+    chance, records = random.Random(count), []
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        record = {"messages": chat(f"Question {number}?", "The shape is red. " * chance.choice([1, 1, 2, 3, 9]))}
+        if chance.random() < image_share:
+            noise(chance.randint(56, 200), chance.randint(56, 200), number).save(folder / f"{number}.png")
+            record["image"] = f"{number}.png"
+        records.append(record)
+    return write_jsonl(folder / "train.jsonl", records)
+
+
+def records_in(batches):
+    return [origin.record for batch in batches for origin in batch.origins]
+
+
+def all_ranks(dataset, world_size, **options):
+    return [
+        vd.Loader(dataset, rank=rank, world_size=world_size, num_workers=0, **options) for rank in range(world_size)
+    ]
+
+
+def supervised(batch):
+    return int((batch["labels"][:, 1:] != vd.IGNORE_INDEX).sum())
 
 
 def assert_same_batch(first, second):

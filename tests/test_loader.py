@@ -8,14 +8,11 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from hypothesis import assume, given
-from hypothesis import strategies as st
-from support import assert_same_batch, chat, noise, sample_of
+from support import assert_same_batch, chat, noise, records_in, sample_of, supervised
 from torch.utils.data import DataLoader, Subset
 
 import vlm_data as vd
 from vlm_data import device
-from vlm_data.schedule import Schedule
 
 
 def plain_batches(dataset, size, packed=False):
@@ -27,8 +24,10 @@ def plain_batches(dataset, size, packed=False):
     ]
 
 
-def records_in(batches):
-    return [origin.record for batch in batches for origin in batch.origins]
+def without_count(batch):
+    """A Loader's batch as a Collator would give it."""
+    assert batch.pop("num_items_in_batch") == supervised(batch)
+    return batch
 
 
 def test_a_packed_row_has_its_boundaries_and_no_mask(tiny):
@@ -49,7 +48,7 @@ def test_a_packed_row_has_its_boundaries_and_no_mask(tiny):
 def test_loader_batches_are_right_and_stay_valid_while_held(shapes, context):
     held = list(vd.Loader(shapes, batch_size=3, shuffle=False, num_workers=2, multiprocessing_context=context))
     for batch, expected in zip(held, plain_batches(shapes, 3), strict=True):
-        assert_same_batch(batch, expected)
+        assert_same_batch(without_count(batch), expected)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -107,15 +106,6 @@ def test_a_subset_loads(shapes):
     assert records_in(vd.Loader(Subset(shapes, [5, 2, 9]), batch_size=2, shuffle=False, num_workers=0)) == [5, 2, 9]
 
 
-@given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 9))
-def test_ranks_share_every_sample_once_in_equal_steps(samples, batch_size, world_size):
-    assume(samples >= -(-samples // (batch_size * world_size)) * world_size)
-    schedule = Schedule(samples, batch_size, world_size, shuffle=True, seed=0)
-    batches = [schedule.order(0)[schedule.span(s, r)] for s in range(schedule.steps) for r in range(world_size)]
-    assert all(1 <= len(batch) <= batch_size for batch in batches)
-    assert sorted(index for batch in batches for index in batch) == list(range(samples))
-
-
 def test_the_launchers_environment_shards_and_adds_dummies(tiny, monkeypatch):
     dataset = vd.ConversationDataset([{"messages": chat("Q", "A")}] * 5, tiny)
     assert "pixel_values" not in vd.Collator(tiny)([dataset[0]])
@@ -130,8 +120,6 @@ def test_the_launchers_environment_shards_and_adds_dummies(tiny, monkeypatch):
         batches += loader
     assert sorted(records_in(batches)) == [0, 1, 2, 3, 4]
     assert len(batches) == 4 and all("pixel_values" in batch for batch in batches)
-    with pytest.raises(ValueError, match="without repeating"):
-        len(vd.Loader(dataset, batch_size=1))
 
 
 def test_a_workers_data_error_arrives_as_itself(tmp_path, from_file, tiny):
@@ -146,8 +134,10 @@ def test_a_workers_data_error_arrives_as_itself(tmp_path, from_file, tiny):
 def test_dtype_and_device_apply(shapes):
     expected = plain_batches(shapes, 4)[0]
     options = {"batch_size": 4, "shuffle": False, "num_workers": 0, "dtype": torch.bfloat16}
-    assert_same_batch(next(iter(vd.Loader(shapes, **options))), vd.Batch(expected).to("cpu", torch.bfloat16))
+    batch = without_count(next(iter(vd.Loader(shapes, **options))))
+    assert_same_batch(batch, vd.Batch(expected).to("cpu", torch.bfloat16))
     batch = next(iter(vd.Loader(shapes, device="meta", **options)))
+    del batch["num_items_in_batch"]
     assert {key: (value.shape, value.device.type) for key, value in batch.items()} == {
         key: (value.shape, "meta") for key, value in expected.items()
     }
@@ -158,7 +148,7 @@ def test_dtype_and_device_apply(shapes):
 def test_finishing_on_cuda_equals_the_cpu(shapes, workers):
     held = list(vd.Loader(shapes, batch_size=4, shuffle=False, num_workers=workers, device="cuda"))
     for batch, expected in zip(held, plain_batches(shapes, 4), strict=True):
-        assert all(value.is_cuda for value in batch.values())
+        assert all(value.is_cuda for value in without_count(batch).values())
         torch.testing.assert_close(dict(batch.to("cpu")), expected, rtol=0, atol=1e-6)
 
 

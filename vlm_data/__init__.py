@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from vlm_data.families.internvl import InternVLTiling as InternVLTiling
     from vlm_data.families.qwen import QwenPatchify as QwenPatchify
     from vlm_data.loader import Loader as Loader
+    from vlm_data.loss import batch_loss as batch_loss
+    from vlm_data.loss import token_losses as token_losses
+    from vlm_data.mixture import Mixture as Mixture
     from vlm_data.processor import Processor as Processor
     from vlm_data.sample import Sample as Sample
 
@@ -31,9 +34,12 @@ _MODULES = {
     "DataError": "errors",
     "InternVLTiling": "families.internvl",
     "Loader": "loader",
+    "Mixture": "mixture",
     "Processor": "processor",
     "QwenPatchify": "families.qwen",
     "Sample": "sample",
+    "batch_loss": "loss",
+    "token_losses": "loss",
 }
 __all__ = list(_MODULES)
 

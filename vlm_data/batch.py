@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vlm_data.errors import Origin
+from vlm_data.errors import DataError, Origin
 
 IGNORE_INDEX = -100
 
@@ -14,14 +14,20 @@ class Batch(dict[str, Any]):
     """Model arguments and nothing else, ready for `model(**batch)`.
 
     Attributes:
-        origins: where each sample came from, in order.
-        fitted: how many samples were "shrunk", "shortened" or "truncated" to fit `max_length`.
+        origins: each sample's source, record, row and span, in order.
+        fitted: how many samples were "shrunk", "shortened" or "truncated" to fit.
+        skipped: the error of each sample that `on_error="skip"` left out.
+        num_items_in_batch: from a `Loader`, what the summed loss is divided by. A key too, if the model takes it.
+        ends_window: from a `Loader`, whether the optimizer steps after this batch.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.origins: list[Origin | None] = []
         self.fitted: Counter[str] = Counter()
+        self.skipped: list[DataError] = []
+        self.num_items_in_batch: float | None = None
+        self.ends_window = True
 
     def __getattr__(self, key: str) -> Any:
         """`batch.input_ids`, as with HF's batches."""
@@ -39,7 +45,7 @@ class Batch(dict[str, Any]):
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         moved = Batch(self)
-        moved.origins, moved.fitted = self.origins, self.fitted
+        vars(moved).update(vars(self))
         for key, value in self.items():
             if isinstance(value, torch.Tensor):
                 moved[key] = value.to(device, dtype if value.is_floating_point() else None, non_blocking=non_blocking)

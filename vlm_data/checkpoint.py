@@ -72,9 +72,12 @@ class Checkpoint:
         return self.processor_settings.get("processor_class") or self.image_settings.get("processor_class")
 
     @property
+    def language_config(self) -> dict[str, Any]:
+        return self.config | (self.config.get("text_config") or self.config.get("llm_config") or {})
+
+    @property
     def context_length(self) -> int | None:
-        language = self.config.get("text_config") or self.config.get("llm_config") or {}
-        length = (self.config | language).get("max_position_embeddings")
+        length = self.language_config.get("max_position_embeddings")
         length = length or self.tokenizer_settings.get("model_max_length", _UNSET_LENGTH)
         return int(length) if length < _UNSET_LENGTH else None
 

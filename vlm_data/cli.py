@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,50 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """Training batches for Qwen-VL and InternVL."""
+
+
+@app.command()
+def index(
+    data: Annotated[list[str], typer.Argument(help="The files, globs or folders of one dataset.")],
+    model: Annotated[str, typer.Option(help="A hub id or a checkpoint folder.")],
+    media_root: Annotated[
+        Path | None, typer.Option(help="Where image paths start. Default: the data's folder.")
+    ] = None,
+    min_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
+    max_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
+    min_tiles: Annotated[int | None, typer.Option(help="As in training (InternVL).")] = None,
+    max_tiles: Annotated[int | None, typer.Option(help="As in training (InternVL).")] = None,
+    max_length: Annotated[int | None, typer.Option(help="Also measure the samples as fitted to this length.")] = None,
+    on_error: Annotated[str, typer.Option(help='"raise" at a bad record, or "skip" and log it.')] = "raise",
+    error_budget: Annotated[float, typer.Option(help="The share of records that may be skipped.")] = 0.01,
+    cache_dir: Annotated[Path | None, typer.Option(help="Where tables are kept. Default: the user's cache.")] = None,
+    workers: Annotated[int | None, typer.Option(min=0, help="Default: this process's share of the cores.")] = None,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Measure anew, after media files have changed.")] = False,
+) -> None:
+    """Build a dataset's cost table before training. Commands that share a cache share the work."""
+    from vlm_data.datasets import ConversationDataset
+    from vlm_data.index import Index
+    from vlm_data.pool import Workers
+    from vlm_data.processor import Processor
+    from vlm_data.ranks import cores_per_rank
+
+    sizes = {"min_pixels": min_pixels, "max_pixels": max_pixels, "min_tiles": min_tiles, "max_tiles": max_tiles}
+    faults: dict[str, Any] = {"on_error": on_error, "error_budget": error_budget}
+    try:
+        processor = Processor.from_pretrained(model, **sizes)
+        dataset = ConversationDataset(
+            data, processor, media_root=media_root, max_length=max_length, cache_dir=cache_dir, **faults
+        )
+        pool = Workers(cores_per_rank() if workers is None else workers)
+        costs = Index(dataset, pool, rebuild=rebuild).costs(dataset.limit)
+    except (ValueError, OSError) as error:
+        typer.echo("\n".join([str(error), *getattr(error, "__notes__", [])]), err=True)
+        raise typer.Exit(1) from None
+    tokens, supervised, patches = (costs[name].sum(dtype=int) for name in ("tokens", "supervised", "patches"))
+    typer.echo(
+        f"{len(costs):,} records, {(costs['tokens'] == 0).sum():,} bad: {tokens:,} tokens, {supervised:,} supervised, "
+        f"{patches:,} patches. The table is in {dataset.cache_dir}."
+    )
 
 
 @app.command()

@@ -7,6 +7,7 @@ import torch
 
 from vlm_data.batch import Batch
 from vlm_data.draft import Draft
+from vlm_data.faults import ErrorBudget
 from vlm_data.processor import Processor
 from vlm_data.ranks import launched_world_size
 from vlm_data.sample import Sample
@@ -24,19 +25,23 @@ class Collator:
         self._processor = processor
         self._packed = packed
         self._dummy_media = dummy_media
-        self._had_several_ranks = launched_world_size() > 1  # a spawned worker has no process group
+        self._had_several_ranks = False
+        self._budget = ErrorBudget()
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        draft = self.draft(samples)
-        return draft.finish() if torch.utils.data.get_worker_info() is None else cast(Batch, _TravellingBatch(draft))
-
-    def draft(self, samples: Sequence[Sample]) -> Draft:
         if not samples or not all(isinstance(sample, Sample) for sample in samples):
             raise TypeError("Collator takes a list of one or more items of a ConversationDataset.")
-        dummy_media = self._dummy_media
-        if dummy_media is None:
-            dummy_media = self._had_several_ranks or launched_world_size() > 1
-        return self._processor.draft(samples, "packed" if self._packed else "padded", dummy_media)
+        dummy_media = self._has_several_ranks() if self._dummy_media is None else self._dummy_media
+        draft = self._processor.draft(samples, "packed" if self._packed else "padded", dummy_media)
+        self._budget.spend(draft.skipped, draft.allowance)
+        return draft.finish() if torch.utils.data.get_worker_info() is None else cast(Batch, _TravellingBatch(draft))
+
+    def _has_several_ranks(self) -> bool:
+        return self._had_several_ranks or launched_world_size() > 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group, and not every launcher sets WORLD_SIZE."""
+        return vars(self) | {"_had_several_ranks": self._has_several_ranks()}
 
 
 class _TravellingBatch(MutableMapping[str, Any]):

@@ -5,15 +5,18 @@ from typing import NamedTuple
 
 
 class Origin(NamedTuple):
-    """Where a record lies. Records given in memory have no file and no line."""
+    """Where a record lies and, in `batch.origins`, where its tokens do. Records in memory have no file or line."""
 
     file: str | None
     record: int  # counted from 0 within the file or list
     line: int | None = None
+    source: int | str = 0  # its dataset's number or name in a Mixture
+    row: int | None = None
+    span: tuple[int, int] | None = None  # start and end in that row of the batch
 
     def __str__(self) -> str:
         if self.file is None:
-            return f"record data[{self.record}]"
+            return f"record data[{self.record}]" + (f" of source {self.source!r}" if self.source else "")
         # In JSONL the line says it all; a JSON array may have every record on one line.
         return f"{self.file}:{self.line}" + ("" if self.line == self.record + 1 else f" (record {self.record + 1})")
 

@@ -1,6 +1,7 @@
 """Fitting a sample to a length: images shrink, then trailing turns go, and only on request is an answer cut."""
 
 import heapq
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ class LengthLimit:
     max_length: int
     overflow: Overflow
     min_media_fraction: float
+    max_patches: int = sys.maxsize
+    name: str = "max_length"  # what set the length, for messages
 
     def __post_init__(self) -> None:
         require_positive(max_length=self.max_length)
@@ -26,6 +29,14 @@ class LengthLimit:
             raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {self.overflow!r}.")
         if not 0 < self.min_media_fraction <= 1:
             raise ValueError(f"min_media_fraction must be above 0 and at most 1, not {self.min_media_fraction!r}.")
+
+    def __str__(self) -> str:
+        length = f"max_length={self.max_length}" if self.name == "max_length" else f"{self.name} ({self.max_length})"
+        return length + (f" and max_patches={self.max_patches}" if self.max_patches < sys.maxsize else "")
+
+    def is_exceeded(self, chat: EncodedChat, plans: Sequence[ImagePlan]) -> bool:
+        length = len(chat.ids) + sum([plan.tokens - 1 for plan in plans])
+        return length > self.max_length or sum([plan.cells for plan in plans]) > self.max_patches
 
     def fit(
         self, chat: EncodedChat, choices: Sequence[Sequence[ImagePlan]], closing_ids: list[int]
@@ -36,9 +47,11 @@ class LengthLimit:
         """
         ladders = [self._ladder(plans) for plans in choices]
         if self.overflow == "error":
-            length = len(chat.ids) + sum(ladder[0].tokens - 1 for ladder in ladders)
-            raise DataError(f'it has {length:,} tokens and max_length is {self.max_length:,} (overflow="error").')
+            raise DataError(
+                f'it has {self._excess(len(chat.ids), [ladder[0] for ladder in ladders])} (overflow="error").'
+            )
         least_growth = [0, *accumulate(ladder[-1].tokens - 1 for ladder in ladders)]
+        least_patches = [0, *accumulate(ladder[-1].cells for ladder in ladders)]
 
         # Where the chat may end: as it is, or after any answer that has later turns.
         endings: list[tuple[int, list[int]]] = [(len(chat.ids), [])]
@@ -46,21 +59,26 @@ class LengthLimit:
         for end, closing in endings:
             images = bisect_left(chat.image_slots, end)
             shortest = end + len(closing) + least_growth[images]
-            if shortest <= self.max_length:
+            if shortest <= self.max_length and least_patches[images] <= self.max_patches:
                 break
         shortened, truncated = end < len(chat.ids), shortest > self.max_length
-        if truncated:  # only the first answer is left, and every image lies before it
+        if truncated or least_patches[images] > self.max_patches:
+            # Only the first answer is left, and every image lies before it.
+            excess = self._excess(end + len(closing), [ladder[-1] for ladder in ladders[:images]])
             end, closing = self.max_length - least_growth[images], []
-            can_truncate = end > chat.answers[0][0]
-            if self.overflow != "truncate" or not can_truncate:
-                raise DataError(self._explain(shortest, images > 0, can_truncate))
+            if least_patches[images] > self.max_patches:
+                raise self._refusal(excess, images, "Raise max_patches")
+            if end <= chat.answers[0][0]:
+                raise self._refusal(excess, images, f"Raise {self.name}; the prompt alone fills it")
+            if self.overflow != "truncate":
+                raise self._refusal(excess, images, f'Raise {self.name}, or cut the answer with overflow="truncate"')
 
         kept = EncodedChat(
             chat.ids[:end] + closing,
             [(start, min(stop, end)) for start, stop in chat.answers if start < end],
             chat.image_slots[:images],
         )
-        plans = _shrink(ladders[:images], self.max_length - len(kept.ids) + images)
+        plans = _shrink(ladders[:images], self.max_length - len(kept.ids) + images, self.max_patches)
         done = {
             "shrunk": any(plan != ladder[0] for plan, ladder in zip(plans, ladders, strict=False)),
             "shortened": shortened,
@@ -74,29 +92,31 @@ class LengthLimit:
         allowed = {plan.tokens: plan for plan in plans[::-1] if full * self.min_media_fraction <= plan.tokens <= full}
         return [allowed[tokens] for tokens in sorted(allowed, reverse=True)]
 
-    def _explain(self, shortest: int, has_images: bool, can_truncate: bool) -> str:
-        shrunk = (
-            f", with images shrunk as far as min_media_fraction={self.min_media_fraction:g} allows,"
-            if has_images
-            else ""
-        )
-        fix = ', or cut the answer with overflow="truncate"' if can_truncate else "; the prompt alone fills it"
+    def _excess(self, unexpanded: int, plans: Sequence[ImagePlan]) -> str:
+        if (patches := sum(plan.cells for plan in plans)) > self.max_patches:
+            return f"{patches:,} patches, and max_patches is {self.max_patches:,}"
+        length = unexpanded + sum(plan.tokens - 1 for plan in plans)
         return (
-            f"up to its first answer{shrunk} it needs {shortest:,} tokens, and max_length is {self.max_length:,}. "
-            f"Raise max_length{fix}."
+            f"{length:,} tokens, and {self.name} {'is' if self.name == 'max_length' else 'leaves'} {self.max_length:,}"
         )
 
+    def _refusal(self, excess: str, images: int, fix: str) -> DataError:
+        shrunk = f", with images shrunk as far as min_media_fraction={self.min_media_fraction:g} allows,"
+        return DataError(f"up to its first answer{shrunk if images else ''} it needs {excess}. {fix}.")
 
-def _shrink(ladders: Sequence[Sequence[ImagePlan]], budget: int) -> list[ImagePlan]:
+
+def _shrink(ladders: Sequence[Sequence[ImagePlan]], tokens: int, patches: int) -> list[ImagePlan]:
     """Take the step that leaves an image the largest share of its tokens, until they fit."""
     steps = [
         [(-plan.tokens / ladder[0].tokens, image, plan) for plan in ladder[1:]] for image, ladder in enumerate(ladders)
     ]
     plans = [ladder[0] for ladder in ladders]
-    total = sum(plan.tokens for plan in plans)
+    tokens -= sum(plan.tokens for plan in plans)
+    patches -= sum(plan.cells for plan in plans)
     for _, image, smaller in heapq.merge(*steps):
-        if total <= budget:
+        if tokens >= 0 and patches >= 0:
             break
-        total -= plans[image].tokens - smaller.tokens
+        tokens += plans[image].tokens - smaller.tokens
+        patches += plans[image].cells - smaller.cells
         plans[image] = smaller
     return plans

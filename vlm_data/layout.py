@@ -26,16 +26,20 @@ def padded(family: Family, pad_id: int, samples: Sequence[Tokens], dummy: Tokens
     return inputs
 
 
-def packed(family: Family, pad_id: int, samples: Sequence[Tokens], dummy: Tokens | None) -> dict[str, Any]:
-    """One row. With an attention mask or a cache, HF models would let its samples see each other."""
-    segments = [*samples, dummy] if dummy is not None and len(dummy.ids) else samples
+def packed(
+    family: Family, pad_id: int, samples: Sequence[Tokens], dummy: Tokens | None, length: int | None
+) -> dict[str, Any]:
+    """One row, padded to `length`. With an attention mask or a cache, HF models would let samples see each other."""
+    segments = [*samples, dummy] if dummy is not None and len(dummy.ids) else [*samples]
+    if length is not None and (spare := length - sum(len(segment.ids) for segment in segments)):
+        segments.append(Tokens.blank(spare, pad_id))
     lengths = np.array([len(segment.ids) for segment in segments])
     bounds = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     places = [(0, start, segment) for start, segment in zip(bounds.tolist(), segments, strict=False)]
     inputs = _fill(family, pad_id, (1, int(bounds[-1])), places)
     inputs["labels"].numpy()[0, bounds[:-1]] = IGNORE_INDEX  # the loss shifts across boundaries
     inputs["use_cache"] = False
-    if family.takes_boundaries:
+    if family.takes_extra_keys:
         inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.from_numpy(bounds)
         inputs["max_length_q"] = inputs["max_length_k"] = int(lengths.max())
         inputs["seq_idx"] = torch.from_numpy(np.arange(len(segments), dtype=np.int32).repeat(lengths)[None])

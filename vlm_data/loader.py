@@ -1,50 +1,63 @@
 """The tuned path: a rank's part of the schedule, through worker processes, to finished batches on a device."""
 
+import logging
+import operator
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset
 
 from vlm_data.batch import Batch
-from vlm_data.collate import Collator
-from vlm_data.datasets import ConversationDataset
 from vlm_data.device import finish_on
 from vlm_data.draft import Draft
 from vlm_data.errors import DataError, require_positive
-from vlm_data.ranks import cores_per_rank, resolve_ranks
-from vlm_data.sample import Sample
-from vlm_data.schedule import Schedule
+from vlm_data.faults import ErrorBudget
+from vlm_data.fingerprint import differences
+from vlm_data.meeting import Meeting
+from vlm_data.mixture import Mixture, Share, Source
+from vlm_data.planner import Batching, Leg, Plan, Planner
+from vlm_data.pool import Workers, default_workers, mapped
+from vlm_data.ranks import Group, Ranks, has_group, resolve_ranks
+from vlm_data.state import State
+from vlm_data.workers import Drafter, Orders
 
-_MOST_DEFAULT_WORKERS = 8
+logger = logging.getLogger("vlm_data")
 
 
 class Loader:
-    """Padded batches, ready for `model(**batch)`.
+    """Padded batches or packed rows, ready for `model(**batch)`.
 
     A plain iterable and not a DataLoader, so that frameworks do not shard or slice it again. A full pass moves
-    to the next epoch; `iter()` restarts the current one, so a peek loses nothing.
+    to the next epoch. `iter()` restarts the current one, so a peek loses nothing; only a position from
+    `load_state_dict` holds, until a batch is taken.
 
     Args:
+        batch_size: samples in a padded batch. With `group_by_length` they are of like length.
+        max_tokens: the most tokens in a packed row. With `pad_rows` every row has just so many.
+        max_patches: the most rows of `pixel_values` in a packed row.
         num_workers: processes that read and decode. Default: this rank's share of the cores, at most 8.
         device: where batches arrive. Pixels go to a GPU as uint8 and are normalised there.
         dtype: of the pixels.
-        rank, world_size: default to torch.distributed's.
+        rank, world_size: the data-parallel ones. Default: those of `group`, or else torch.distributed's.
+        group: the data-parallel process group or device mesh.
+        accumulate: batches to an optimizer step. Divide each loss by it, in a short last window too.
         dummy_media: as in `Collator`.
 
     Attributes:
-        epoch: the one that the next pass will give.
-        stats: the "samples" handed out so far, and how many were "shrunk", "shortened" or "truncated" to fit.
+        stats: this rank's "samples" so far, and how many were "shrunk", "shortened", "truncated" or "skipped".
     """
 
     def __init__(
         self,
-        dataset: ConversationDataset | Subset[Sample],
+        dataset: Source | Mixture,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
+        group_by_length: bool = False,
+        max_tokens: int | None = None,
+        max_patches: int | None = None,
+        pad_rows: bool = False,
         shuffle: bool = True,
         seed: int = 0,
         num_workers: int | None = None,
@@ -52,97 +65,164 @@ class Loader:
         dtype: torch.dtype = torch.float32,
         rank: int | None = None,
         world_size: int | None = None,
+        group: "Group | None" = None,
+        accumulate: int = 1,
         dummy_media: bool | None = None,
         multiprocessing_context: BaseContext | str | None = None,
     ) -> None:
-        whole: object = dataset
-        while isinstance(whole, Subset):
-            whole = whole.dataset
-        if not isinstance(whole, ConversationDataset):
-            raise TypeError(f"Loader takes a ConversationDataset or a Subset of one, not {type(whole).__name__}.")
         if not dtype.is_floating_point:
             raise ValueError(f"dtype must be a floating-point type, not {dtype}.")
-        require_positive(batch_size=batch_size)
+        if pad_rows and max_tokens is None:
+            raise ValueError("pad_rows pads packed rows, and needs max_tokens.")
+        if group is not None and (rank, world_size) != (None, None):
+            raise ValueError("Give group, or rank and world_size, but not both.")
+        require_positive(accumulate=accumulate)
 
-        self.dataset = dataset
-        self.epoch = 0
+        self.dataset, self.accumulate = dataset, int(accumulate)
         self.stats: Counter[str] = Counter()
-        self._processor = whole.processor
-        self._batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
-        self._num_workers, self._context = num_workers, multiprocessing_context
-        self._device, self._dtype = torch.device(device), dtype
-        self._rank, self._world_size, self._dummy_media = rank, world_size, dummy_media
-        self._batches = _RankBatches()
-        self._passes = 0
+        self._mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
+        self._batching = Batching(
+            batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media
+        )
+        self._workers = Workers(default_workers() if num_workers is None else num_workers, multiprocessing_context)
+        self._planner = Planner(self._mixture, self._batching, self._workers)
+        self._pad_rows, self._device, self._dtype = pad_rows, torch.device(device), dtype
+        self._given_ranks = rank, world_size, group
+        self._orders, self._budget = Orders(), ErrorBudget()
+        self._pool: tuple[Drafter, Iterable[Draft | DataError]] | None = None
+        self._ranks: Ranks | None = None
+        self._epoch, self._is_restored, self._passes = 0, False, 0
+        self._legs: list[Leg] = []
+        if has_group() and self._resolve_ranks().world_size > 1:
+            self._start()  # all ranks are here now, which is not so where a script prints len(loader) on one
+
+    @property
+    def epoch(self) -> int:
+        """The one under way, or after its last batch the next."""
+        return self._epoch
+
+    @property
+    def step(self) -> int:
+        """How many of this epoch's batches have been handed out."""
+        return sum(leg.steps for leg in self._legs)
+
+    @property
+    def mix(self) -> dict[int | str, Share]:
+        """Each source's part of this epoch."""
+        return self._planner.mix(self._epoch, self._start().world_size)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        """Never goes back behind a restored position, since trainers call this with their own count on resuming."""
+        if epoch > self._epoch or (0 <= epoch < self._epoch and not self._is_restored):
+            self._epoch, self._legs, self._is_restored = operator.index(epoch), [], False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. It is plain JSON, and the same on all ranks."""
+        self._start()
+        settings, tables = self._planner.identity(), self._planner.tables
+        legs: list[tuple[int, int]] = [*self._legs]
+        return State(
+            epoch=self._epoch, legs=legs, accumulate=self.accumulate, settings=settings, tables=tables
+        ).as_json()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a position, at any world size and worker count."""
+        saved = State.read(state, self._planner.identity())
+        legs = [Leg(*leg) for leg in saved.legs]
+        if saved.accumulate != self.accumulate and _split(legs, self._resolve_ranks().world_size)[1] % self.accumulate:
+            raise ValueError(f"accumulate is {saved.accumulate} there and {self.accumulate} here, which cuts a window.")
+        self._planner.require_tables(saved.tables)
+        self._epoch, self._legs, self._is_restored = saved.epoch, legs, True
+        self._passes += 1
 
     def __len__(self) -> int:
-        return self._schedule()[0].steps
+        """The same in every epoch, except one that was begun at another world size."""
+        world_size = self._start().world_size
+        earlier, _ = _split(self._legs, world_size)
+        if not earlier:
+            return self._planner.steps(world_size)
+        return sum(leg.steps for leg in earlier) + self._planner.plan(self._epoch, earlier, world_size).steps
 
     def __iter__(self) -> Iterator[Batch]:
+        rank, world_size, _ = self._start()
         self._passes += 1
-        this_pass, epoch = self._passes, self.epoch
-        schedule, rank = self._schedule()
-        self._batches.plan = schedule, rank, epoch
-        for step, batch in enumerate(finish_on(self._device, self._dtype, self._drafts), 1):
+        this_pass, epoch = self._passes, self._epoch
+        earlier, first_step = _split(self._legs if self._is_restored else [], world_size)
+        plan = self._planner.plan(epoch, earlier, world_size)
+        if first_step >= plan.steps:
+            raise ValueError(f"The saved state has taken {first_step} steps of {plan.steps}, so it is damaged.")
+        if len(self._mixture.sources) > 1 and rank == 0:
+            for name, share in self.mix.items():
+                logger.info("Epoch %d, source %r: %s.", epoch, name, share)
+
+        drafts = self._drafts(plan, rank, epoch, first_step)
+        for step, batch in enumerate(finish_on(self._device, self._dtype, drafts), first_step + 1):
             self.stats.update(batch.fitted, samples=len(batch.origins))
-            if step == schedule.steps:
-                self.set_epoch(epoch + 1)  # now, since trainers stop at len() and never resume the generator
+            if batch.skipped:
+                self.stats["skipped"] += len(batch.skipped)
+            batch.ends_window = step % self.accumulate == 0 or step == plan.steps
+            self._legs, self._is_restored = [*earlier, Leg(world_size, step)], False
+            if step == plan.steps:
+                self._epoch, self._legs = epoch + 1, []  # now, since trainers stop at len() and never come back
                 yield batch
                 return
             yield batch
-            if self._passes != this_pass:
-                raise RuntimeError("A newer pass over this Loader has taken its workers. Make a second Loader.")
+            if self._passes != this_pass or self._epoch != epoch:
+                raise RuntimeError("A newer pass, epoch or state has taken over this Loader. Call iter() again.")
 
-    def _schedule(self) -> tuple[Schedule, int]:
+    def _resolve_ranks(self) -> Ranks:
+        return resolve_ranks(*self._given_ranks)
+
+    def _start(self) -> Ranks:
         """Worked out at each use, since a Loader may be made before torch.distributed starts."""
-        rank, world_size = resolve_ranks(self._rank, self._world_size)
-        return Schedule(len(self.dataset), self._batch_size, world_size, self._shuffle, self._seed), rank
+        ranks, planner = self._resolve_ranks(), self._planner
+        if ranks != self._ranks and len(ranks.members) > 1:
+            with Meeting(ranks) as meeting:
+                settings = planner.identity() | {"accumulate": self.accumulate}
+                if found := differences(meeting.first_ranks("settings", settings), settings):
+                    raise ValueError(f"Rank 0 has other data or settings than rank {ranks.rank}: {found}.")
+                planner.costs(ranks.world_size)
+                planner.require_tables(meeting.first_ranks("tables", planner.tables))
+                planner.costs(ranks.world_size)
+        planner.costs(ranks.world_size)
+        if ranks != self._ranks:
+            self._ranks, self._pool = ranks, None
+        return ranks
 
-    @cached_property
-    def _drafts(self) -> DataLoader[Draft | DataError]:
-        schedule, _ = self._schedule()
-        workers = self._num_workers
-        if workers is None:
-            workers = min(cores_per_rank(), _MOST_DEFAULT_WORKERS, schedule.steps)
-        dummy_media = schedule.world_size > 1 if self._dummy_media is None else self._dummy_media
-        return DataLoader(
-            _Drafts(self.dataset, Collator(self._processor, dummy_media=dummy_media)),
-            batch_size=None,
-            sampler=self._batches,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            pin_memory=self._device.type == "cuda",
-            multiprocessing_context=self._context if workers else None,
-            generator=torch.Generator(),  # or each pass would draw from the training's own random stream
-        )
-
-
-class _RankBatches:
-    """The sampler. It outlives a pass, as the workers do, so each pass sets its plan."""
-
-    plan: tuple[Schedule, int, int]  # with the rank and the epoch
-
-    def __iter__(self) -> Iterator[list[int]]:
-        schedule, rank, epoch = self.plan
-        order = schedule.order(epoch)
-        for step in range(schedule.steps):
-            yield order[schedule.span(step, rank)].tolist()
-
-
-class _Drafts(Dataset[Draft | DataError]):
-    def __init__(self, dataset: Dataset[Sample], collator: Collator) -> None:
-        self._dataset, self._collator = dataset, collator
-
-    def __getitem__(self, indices: list[int]) -> Draft | DataError:
+    def _drafts(self, plan: Plan, rank: int, epoch: int, first_step: int) -> Iterator[Draft | DataError]:
+        """This rank's drafts, each told what its loss is divided by."""
+        drafter, drafts = self._pool = self._pool or self._make_pool(plan.world_size)
+        vars(self._orders).update(plan=plan, rank=rank, epoch=epoch, first_step=first_step)
+        self._orders.is_packed = self._batching.max_tokens is not None
+        window = plan.world_size * self.accumulate
+        supervised = 0
         try:
-            return self._collator.draft([self._dataset[index] for index in indices])
-        except DataError as error:
-            return error  # if raised, torch would bury the message in a worker's traceback
+            for step, draft in enumerate(drafts, first_step):
+                if isinstance(draft, Draft):
+                    if window == 1:
+                        supervised = draft.supervised
+                    elif step == first_step or step % self.accumulate == 0:
+                        first = step // self.accumulate * window
+                        slots = plan.slots(first, first + window)
+                        if plan.costs is None:
+                            supervised = sum(map(drafter.supervised, plan.records_in(slots).tolist()))
+                        else:
+                            supervised = int(plan.costs["supervised"][slots].sum(dtype=int))
+                    draft.divide_loss_by(max(supervised, 1) / window)
+                    self._budget.spend(draft.skipped, draft.allowance)
+                yield draft
+        except RuntimeError:
+            self._pool = None  # a worker may have died, and the next pass needs new ones
+            raise
+
+    def _make_pool(self, world_size: int) -> tuple[Drafter, Iterable[Draft | DataError]]:
+        room, dummy_media = self._planner.room(world_size), self._batching.has_dummy(world_size)
+        drafter = Drafter(self._mixture, room, dummy_media, self._pad_rows, self._batching.seed)
+        workers = self._workers.at_most(self._planner.steps(world_size))
+        options = {"persistent_workers": workers.number > 0, "pin_memory": self._device.type == "cuda"}
+        return drafter, mapped(drafter, self._orders, workers, **options)
 
 
-def _unchanged(draft: Any) -> Any:
-    return draft
+def _split(legs: list[Leg], world_size: int) -> tuple[list[Leg], int]:
+    """The legs that are over, and the steps taken in the one that goes on at `world_size`."""
+    return (legs[:-1], legs[-1].steps) if legs and legs[-1].world_size == world_size else (legs, 0)

@@ -1,7 +1,9 @@
 """A checkpoint's tokenizer, chat template and image transform, working together."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,14 @@ from vlm_data.conversation import Conversation
 from vlm_data.draft import Draft, Form
 from vlm_data.errors import DataError, Origin
 from vlm_data.families import pick_family
+from vlm_data.fingerprint import digest_of
 from vlm_data.fitting import LengthLimit
 from vlm_data.formats import read_conversation
 from vlm_data.media.image import ImageInput, ProbedImage, probe
 from vlm_data.sample import Sample, Tokens
 from vlm_data.tokenizer import Tokenizer
 from vlm_data.transforms import ImagePlan, ImageTransform
+from vlm_data.work import WorkModel
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
@@ -32,6 +36,7 @@ class Processor:
         context_length: the model's, or None if its files give none.
         image_token_id: the id of an image's placeholders, or None for a text-only model.
         pad_token_id: the id that fills a padded row.
+        work: estimates a sample's compute, for balancing ranks.
     """
 
     def __init__(
@@ -42,12 +47,9 @@ class Processor:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        family_type = pick_family(checkpoint)
-        settings = {name: value for name, value in settings.items() if value is not None}
-        if unknown := settings.keys() - family_type.settings:
-            known = ", ".join([*family_type.settings, "chat_template", "chat_template_kwargs"])
-            raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {checkpoint.name}. Its settings: {known}.")
-        self._family = family = family_type(checkpoint, settings)
+        self._name = checkpoint.name
+        self._family = family = pick_family(checkpoint)(checkpoint)
+        self._apply(settings, also_known=("chat_template", "chat_template_kwargs"))
         source = chat_template or family.chat_template(checkpoint)
         if source is None:
             raise ValueError(f"{checkpoint.name} has no chat template. Pass one with chat_template=.")
@@ -61,6 +63,9 @@ class Processor:
         self.context_length = checkpoint.context_length
         self.image_token_id = tokenizer.added_ids.get(family.image_token or "")
         self.pad_token_id = tokenizer.pad_id
+        tower = family.tower(checkpoint.config.get("vision_config") or {})
+        self.work = WorkModel.of(checkpoint.language_config, tower)
+        self._template_digest = digest_of([source, tokenizer.template_variables, repr(chat_template_kwargs or {})])
         self._dummy = self._make_dummy()
         release_freed_memory()  # parsing a vocabulary leaves about 90 MB
 
@@ -78,6 +83,22 @@ class Processor:
     def from_hf(cls, hf_processor: Any, **settings: Any) -> "Processor":
         """Copy a Hugging Face processor or tokenizer as it is now, with its added tokens and settings."""
         return cls(Checkpoint.from_hf(hf_processor), **settings)
+
+    def with_settings(self, **settings: Any) -> "Processor":
+        """A processor with other pixel or tile limits, such as for one source of a mixture. It shares the tokenizer."""
+        other = copy.copy(self)
+        other._family = copy.copy(self._family)
+        other._apply(settings)
+        return other
+
+    def identity(self, *, with_limits: bool = True) -> dict[str, Any]:
+        """All that decides a sample's tokens. Without limits, what the samples of one batch must have in common."""
+        family = self._family
+        shared = {"family": type(family).__name__, "tokenizer": self._tokenizer.digest, "model size": self.work}
+        pixels = {} if self.transform is None else asdict(self.transform)
+        if with_limits:
+            return shared | pixels | {"chat template": self._template_digest}
+        return shared | {name: value for name, value in pixels.items() if name not in family.settings}
 
     @property
     def transform(self) -> ImageTransform | None:
@@ -121,16 +142,28 @@ class Processor:
         images, plans = self._plan_images(conversation, root)
         chat = self._chat.encode_for_training(conversation)
         fitted: tuple[str, ...] = ()
-        if limit is not None and len(chat.ids) + sum(plan.tokens - 1 for plan in plans) > limit.max_length:
+        if limit is not None and limit.is_exceeded(chat, plans):
             choices = [self._choices(image, plan) for image, plan in zip(images, plans, strict=True)]
             chat, plans, fitted = limit.fit(chat, choices, self._chat.closing_ids)
         return Sample(Tokens.expand(chat, plans), images[: len(plans)], origin, fitted)
 
-    def draft(self, samples: Sequence[Sample], form: Form, dummy_media: bool = False) -> Draft:
-        """Decode the samples' images. `Collator` is the public way to this."""
-        wants_dummy = dummy_media or self._family.needs_pixels
-        dummy = self._dummy if wants_dummy and form != "prompt" else None
-        return Draft(self._family, self.pad_token_id, samples, form, dummy)
+    def draft(
+        self, samples: Sequence[Sample], form: Form, dummy_media: bool = False, length: int | None = None
+    ) -> Draft:
+        """Decode the samples' images. `Collator` is the public way to this. A packed row is padded to `length`."""
+        dummy = None if form == "prompt" else self.dummy(dummy_media)
+        return Draft(self._family, self.pad_token_id, samples, form, dummy, length)
+
+    def dummy(self, dummy_media: bool) -> Tokens | None:
+        """What a batch without images is given."""
+        return self._dummy if dummy_media or self._family.needs_pixels else None
+
+    def _apply(self, settings: Mapping[str, Any], also_known: Sequence[str] = ()) -> None:
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if unknown := settings.keys() - self._family.settings:
+            known = ", ".join([*self._family.settings, *also_known]) or "none"
+            raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {self._name}. Its settings: {known}.")
+        self._family.apply(settings)
 
     def _plan_images(self, conversation: Conversation, root: Path) -> tuple[list[ProbedImage], list[ImagePlan]]:
         images, plans = [], []

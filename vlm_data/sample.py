@@ -1,5 +1,6 @@
 """One conversation as token ids and a size plan per image. No pixel has been decoded yet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from vlm_data.batch import IGNORE_INDEX
 from vlm_data.chat import EncodedChat
-from vlm_data.errors import Origin
+from vlm_data.errors import DataError, Origin
 from vlm_data.media.image import ProbedImage
 from vlm_data.transforms import ImagePlan
 
@@ -19,6 +20,18 @@ class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     answers: list[tuple[int, int]]  # start and end of each supervised span
     images: list[tuple[int, ImagePlan]]  # with the first token of each
+
+    @property
+    def supervised(self) -> int:
+        return sum([end - start for start, end in self.answers])
+
+    @property
+    def patches(self) -> int:
+        return sum([plan.cells for _, plan in self.images])
+
+    @classmethod
+    def blank(cls, length: int, pad_id: int) -> "Tokens":
+        return cls(np.full(length, pad_id, np.int32), [], [])
 
     @classmethod
     def expand(cls, chat: EncodedChat, plans: list[ImagePlan]) -> "Tokens":
@@ -36,7 +49,7 @@ class Tokens(NamedTuple):
         )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Sample:
     """An item of a `ConversationDataset`. A `Collator` turns samples into a batch."""
 
@@ -44,6 +57,9 @@ class Sample:
     images: list[ProbedImage]
     origin: Origin | None = None
     fitted: tuple[str, ...] = ()  # any of "shrunk", "shortened" and "truncated"
+    augment: Callable[[ProbedImage, int], ProbedImage] | None = None  # given each image and its number
+    error_budget: float | None = None  # set if the sample is to be skipped when it is bad
+    error: DataError | None = None  # set if it is known to be bad, and then it has no tokens
 
     def __len__(self) -> int:
         return len(self.tokens.ids)

@@ -14,6 +14,8 @@ import fastokens
 import msgspec
 import tokenizers
 
+from vlm_data.fingerprint import digest
+
 MARK = "\ufdd0\ufdd1"  # two noncharacters
 
 # Markup that belongs in what people write, even where a tokenizer calls it special.
@@ -64,6 +66,10 @@ class Tokenizer:
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
         spec.normalizer = {"type": "Sequence", "normalizers": [unmark, *filter(None, [spec.normalizer])]}
         self._json = msgspec.json.encode(spec)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self._json)
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text`, with nothing added around it."""

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class ImagePlan(NamedTuple):
     tokens: int
 
 
+@dataclass(frozen=True, kw_only=True)
 class ImageTransform(ABC):
     mean: Sequence[float]
     std: Sequence[float]

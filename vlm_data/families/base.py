@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from vlm_data.checkpoint import Checkpoint
 from vlm_data.transforms import ImagePlan, ImageTransform
+from vlm_data.work import Tower
 
 _MEDIA_KEY = re.compile("vision|visual|image|img|audio")
 
@@ -22,14 +24,22 @@ class Family:
     image_brackets: ClassVar[tuple[str, str]] = ("", "")  # added around it, where the template does not
     control_tokens: ClassVar[tuple[str, ...]] = ()
     position_axes: ClassVar[tuple[int, ...]] = ()  # in front of [batch, length]
-    takes_boundaries: ClassVar[bool] = True  # of a packed row: cu_seq_lens_* and its companions
+    takes_extra_keys: ClassVar[bool] = True  # a packed row's boundaries, and num_items_in_batch
     needs_pixels: ClassVar[bool] = False  # even in a batch of text
     dummy_text: ClassVar[str] = ""
     dummy_plan: ImagePlan
     transform: ImageTransform | None = None
 
-    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         pass
+
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        """Put the user's size limits in place of the present ones."""
+        if self.transform is not None:
+            self.transform = replace(self.transform, **settings)
+
+    def tower(self, vision_config: Mapping[str, Any]) -> Tower:
+        return Tower(width=0, layers=0, patches_per_cell=0, whole_image_layers=0)
 
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:

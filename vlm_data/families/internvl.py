@@ -17,6 +17,7 @@ from vlm_data.families.base import Family
 from vlm_data.media.image import ImageInput, ProbedImage, decode
 from vlm_data.media.pixels import resize
 from vlm_data.transforms import ImagePlan, ImageTransform, check_plain_pipeline
+from vlm_data.work import Tower
 
 MAX_TILES = 256
 _MOST_STRETCH = 1.51  # what the original rule does to a 3:2 photo on one tile
@@ -131,13 +132,21 @@ class InternVL(Family):
     image_brackets = ("<img>", "</img>")
     control_tokens = ("<img>", "<IMG_CONTEXT>", "</img>")
     dummy_text = "<IMG_CONTEXT>"
+    transform: InternVLTiling
 
-    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         found = {key: value for key, value in self._read_tiling(checkpoint).items() if value is not None}
-        if settings and not found.get("dynamic", True):
-            raise ValueError(f"{checkpoint.name} has tiling switched off, so tile limits cannot apply.")
-        self.transform = InternVLTiling(**found | dict(settings))
+        self.transform = InternVLTiling(**found)
         self.dummy_plan = ImagePlan(1, 1, 1, self.transform.tokens_per_tile)
+
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        if settings and not self.transform.dynamic:
+            raise ValueError("This checkpoint has tiling switched off, so tile limits cannot apply.")
+        super().apply(settings)
+
+    def tower(self, vision_config: Mapping[str, Any]) -> Tower:
+        width, layers = vision_config.get("hidden_size", 1024), vision_config.get("num_hidden_layers", 24)
+        return Tower(width, layers, patches_per_cell=(self.transform.tile_size // 14) ** 2, whole_image_layers=0)
 
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:
@@ -164,7 +173,7 @@ class InternVL(Family):
 class OriginalInternVL(InternVL):
     """`InternVLChatModel`: its forward() always wants pixels, and takes no key that it does not name."""
 
-    takes_boundaries = False
+    takes_extra_keys = False
     needs_pixels = True
     dummy_text = ""  # `image_flags` tells the model to drop the tile
 

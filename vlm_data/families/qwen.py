@@ -15,6 +15,7 @@ from vlm_data.families.base import Family
 from vlm_data.media.image import MAX_IMAGE_PIXELS, ImageInput, ProbedImage, decode
 from vlm_data.media.pixels import resize
 from vlm_data.transforms import ImagePlan, ImageTransform, check_plain_pipeline
+from vlm_data.work import Tower
 
 _PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen4", "qwen4_exp")
@@ -113,13 +114,11 @@ class QwenVL(Family):
     dummy_text = "".join(control_tokens)
     transform: QwenPatchify
 
-    def __init__(self, checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.image_settings
         if not saved:
             raise FileNotFoundError(f"{checkpoint.name} has no preprocessor_config.json. Copy its base model's.")
         check_plain_pipeline(saved)
-        if settings.get("min_pixels", 0) > settings.get("max_pixels", math.inf):
-            raise ValueError("min_pixels is above max_pixels.")
         size = saved.get("size") or {}
         found: dict[str, Any] = {
             # Where the file is silent, HF takes its class's limit and not the released checkpoints'.
@@ -129,8 +128,19 @@ class QwenVL(Family):
             "std": saved.get("image_std"),
             **{key: saved.get(key) for key in ("patch_size", "merge_size", "temporal_patch_size")},
         }
-        self.transform = QwenPatchify(**{key: value for key, value in found.items() if value} | dict(settings))
+        self.transform = QwenPatchify(**{key: value for key, value in found.items() if value})
         self.dummy_plan = self.transform._from_tokens(1, 1)
+
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        if settings.get("min_pixels", 0) > settings.get("max_pixels", math.inf):
+            raise ValueError("min_pixels is above max_pixels.")
+        super().apply(settings)
+
+    def tower(self, vision_config: Mapping[str, Any]) -> Tower:
+        width = vision_config.get("embed_dim") or vision_config.get("hidden_size", 1280)
+        layers = vision_config.get("depth", 32)
+        unwindowed = vision_config.get("fullatt_block_indexes", range(layers))
+        return Tower(width, layers, patches_per_cell=1, whole_image_layers=len(unwindowed))
 
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:

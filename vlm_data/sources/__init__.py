@@ -6,9 +6,12 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from vlm_data.errors import DataError, Origin
+from vlm_data.fingerprint import digest_of
 from vlm_data.media.locate import redact
 from vlm_data.sources.json_file import JsonFile
 
@@ -21,12 +24,24 @@ class Record(NamedTuple):
     folder: Path  # where its relative media paths start by default
 
 
+class Records(Protocol):
+    folders: list[Path]  # every `Record.folder`
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Record: ...
+
+    def digest(self) -> str:
+        """Of the content, so it is the same wherever a copy lies."""
+
+
 class FileRecords:
     """The records of several files, end to end."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files = [JsonFile(path) for path in paths]
         self._firsts = [0, *accumulate(map(len, self._files))]
+        self.folders = [file.folder for file in self._files]
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -36,22 +51,44 @@ class FileRecords:
         file = self._files[number]
         return Record(*file.read(index - self._firsts[number]), file.folder)
 
+    def digest(self) -> str:
+        return digest_of([file.digest for file in self._files])
+
 
 class MemoryRecords:
     """A list of dicts, or anything indexed like one, such as a Hugging Face `Dataset`."""
 
     def __init__(self, rows: Sequence[Any]) -> None:
         self._rows = rows
-        self._folder = Path.cwd()
+        self.folders = [Path.cwd()]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Record:
-        return Record(self._rows[index], Origin(None, index), self._folder)
+        return Record(self._rows[index], Origin(None, index), self.folders[0])
+
+    def digest(self) -> str:
+        # Reading a Hugging Face Dataset's rows would decode its images.
+        return getattr(self._rows, "_fingerprint", None) or digest_of(self._rows[row] for row in range(len(self)))
 
 
-def open_records(data: Any) -> FileRecords | MemoryRecords:
+class SelectedRecords:
+    def __init__(self, records: Records, indices: Sequence[int]) -> None:
+        self._records, self.folders = records, records.folders
+        self._indices = np.arange(len(records))[np.asarray(indices, np.int64)]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Record:
+        return self._records[int(self._indices[index])]
+
+    def digest(self) -> str:
+        return digest_of([self._records.digest(), self._indices])
+
+
+def open_records(data: Any) -> Records:
     """Open a path, glob or folder, a list of those, or records in memory."""
     if isinstance(data, str | os.PathLike):
         data = [data]

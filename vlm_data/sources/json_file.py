@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from vlm_data.errors import DataError, Origin
+from vlm_data.fingerprint import digest
 
 MAX_RECORD_BYTES = 256 << 20
 
+_BLOCK = 1 << 20
 _Span = tuple[int, int, int]  # offset, size, line
 _VISIBLE = re.compile(rb"\S")
 _NEXT_ITEM = re.compile(rb"[^\s,]")
@@ -33,7 +36,8 @@ class JsonFile:
         with self._path.open("rb") as file:
             self._stamp = _stamp(file.fileno())
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
-        self._spans = array("q", chain.from_iterable(self._find_records(data)))
+        self._spans = self._find_records(data)
+        self.digest = digest(data)
 
     def __len__(self) -> int:
         return len(self._spans) // 3
@@ -55,7 +59,7 @@ class JsonFile:
         except _PARSE_ERRORS as error:
             raise DataError(_explain(error), origin) from None
 
-    def _find_records(self, data: mmap.mmap | bytes) -> Iterator[_Span]:
+    def _find_records(self, data: mmap.mmap | bytes) -> "array[int]":
         if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             raise DataError(f"{self.name}: the file is UTF-16. Save it as UTF-8.")
         start = 3 if data[:3] == codecs.BOM_UTF8 else 0
@@ -63,7 +67,7 @@ class JsonFile:
         if first is None:
             raise DataError(f"{self.name}: the file holds no records.")
         if first[0] == b"[" or _INDENTED_OBJECT.match(data, first.start()):
-            return self._document_spans(data, first.start())
+            return array("q", chain.from_iterable(self._document_spans(data, first.start())))
         if first[0] != b"{":
             found = data[first.start() : first.start() + 20]
             raise DataError(f"{self.name}: not JSON or JSONL. It starts with {found!r}, where [ or {{ should be.")
@@ -94,19 +98,27 @@ class JsonFile:
             yield counted, len(item), line
 
 
-def _line_spans(data: mmap.mmap | bytes, start: int) -> Iterator[_Span]:
-    line, size = 1, len(data)
-    while start < size:
-        end = data.find(b"\n", start)
-        end = size if end < 0 else end
-        if _VISIBLE.search(data, start, end):
-            yield start, end - start, line
-        start, line = end + 1, line + 1
+def _line_spans(data: mmap.mmap | bytes, start: int) -> "array[int]":
+    content, spans, line = np.frombuffer(data, np.uint8), array("q"), 1
+    for block in range(start, len(data), _BLOCK):
+        ends = block + np.flatnonzero(content[block : block + _BLOCK] == ord("\n"))
+        if block + _BLOCK >= len(data) and content[-1] != ord("\n"):
+            ends = np.append(ends, len(data))
+        starts = np.concatenate([[start], ends + 1])
+        starts, start = starts[:-1], starts[-1]
+        is_record = content[starts] > ord(" ")
+        for number in np.flatnonzero(~is_record).tolist():
+            is_record[number] = bool(_VISIBLE.search(data, starts[number], ends[number]))
+        found = np.stack([starts, ends - starts, line + np.arange(len(ends))], axis=1, dtype=np.int64)
+        spans.frombytes(found[is_record].tobytes())
+        line += len(ends)
+    return spans
 
 
 def _count_lines(data: mmap.mmap | bytes, start: int, end: int) -> int:
-    step = 1 << 24
-    return sum(data[at : min(at + step, end)].count(b"\n") for at in range(start, end, step))
+    if end - start <= _BLOCK:
+        return data[start:end].count(b"\n")
+    return sum(_count_lines(data, at, min(at + _BLOCK, end)) for at in range(start, end, _BLOCK))
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

@@ -1,0 +1,40 @@
+"""A user's change to each image, between decoding and resizing."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vlm_data.fingerprint import digest_of
+from vlm_data.media.image import ProbedImage, decode, probe
+from vlm_data.media.pixels import resize
+
+Augment: TypeAlias = Callable[[Image.Image], Image.Image]
+
+
+def augmented(augment: Augment, seed: tuple[int, ...] | None, image: ProbedImage, number: int) -> ProbedImage:
+    upright = Image.fromarray(resize(decode(image), image.orientation, image.height, image.width))
+    with nullcontext() if seed is None else _seeded(int(digest_of([seed, number]), 16)):
+        result = augment(upright)
+    if not isinstance(result, Image.Image):
+        raise TypeError(f"augment must return a PIL image, not {type(result).__name__}. Pixels are normalised later.")
+    return probe(result)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Image libraries draw from the global generators. The training's own streams go on unchanged afterwards."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

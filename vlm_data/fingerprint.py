@@ -1,0 +1,44 @@
+"""Short digests of data and settings, and saying how two sets of settings differ."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from PIL import Image
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+
+def digest(content: Any) -> str:
+    """Of bytes, or anything else with a buffer."""
+    return xxh3_64_hexdigest(content)
+
+
+def digest_of(values: Iterable[Any]) -> str:
+    """Of JSON-like values, which may hold images. Equal values have the same digest in every process."""
+    state, encoder = xxh3_64(), msgspec.msgpack.Encoder(enc_hook=_stand_in)
+    for value in values:
+        try:
+            state.update(encoder.encode(value))
+        except (UnicodeEncodeError, OverflowError, RecursionError):  # reading that record gives the better message
+            state.update(b"?")
+    return state.hexdigest()
+
+
+def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    """Empty if there are none."""
+    names = [name for name in {**theirs, **ours} if theirs.get(name) != ours.get(name)]
+    return "; ".join(f"{name} is {theirs.get(name)!r:.120} there and {ours.get(name)!r:.120} here" for name in names)
+
+
+def _stand_in(value: Any) -> Any:
+    """An image's size stands for it: pixels decide no cost, and may not have been decoded."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Image.Image):
+        return value.size
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return tuple(value.shape) if value.ndim > 1 else value.tolist()
+    return dict(value) if isinstance(value, Mapping) else type(value).__name__

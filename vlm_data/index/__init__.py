@@ -1,0 +1,106 @@
+"""Cost tables: each record's tokens, supervised tokens, patches and estimated work, from text and media headers.
+
+A dataset has one table of whole samples. Where a limit cuts into some, a second table has just those measured again,
+so another row size or world size costs little.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+
+import numpy as np
+
+from vlm_data.datasets import ConversationDataset
+from vlm_data.errors import DataError
+from vlm_data.faults import ErrorBudget
+from vlm_data.fingerprint import digest_of
+from vlm_data.fitting import LengthLimit
+from vlm_data.index.build import Job
+from vlm_data.index.store import Store, Table
+from vlm_data.pool import Workers
+from vlm_data.schedule.arrays import Costs
+
+_SPOT_CHECKS = 64
+
+
+class Index:
+    """A dataset's tables, each opened or built on first use.
+
+    Attributes:
+        digests: of the tables that this run uses, by name. Once a table is named here, no other version will do.
+    """
+
+    def __init__(self, dataset: ConversationDataset, workers: Workers, *, rebuild: bool = False) -> None:
+        self.digests: dict[str, str] = {}
+        self._dataset, self._workers, self._rebuild = dataset, workers, rebuild
+        self._tables: dict[str, Table] = {}
+        self._budget = ErrorBudget()
+        self._budget.spend([], (dataset.error_budget or 0) * len(dataset))
+
+    @cached_property
+    def identity(self) -> dict[str, object]:
+        return self._dataset.identity()
+
+    def require(self, digests: Mapping[str, str]) -> None:
+        """Use the tables that a saved state or another rank names."""
+        self.digests = dict(digests)
+        self._tables = {name: table for name, table in self._tables.items() if digests.get(name) == table.digest}
+
+    def costs(self, limit: LengthLimit | None = None) -> Costs:
+        whole = self._table("whole", Job(self._dataset, None, range(len(self._dataset)), self._workers), None)
+        if limit is None:
+            return whole.costs
+        over = np.flatnonzero((whole.costs["tokens"] > limit.max_length) | (whole.costs["patches"] > limit.max_patches))
+        name = digest_of([limit.max_length, limit.max_patches, limit.overflow, float(limit.min_media_fraction)])
+        return (
+            self._table(name, Job(self._dataset, limit, over, self._workers), whole).costs if len(over) else whole.costs
+        )
+
+    def _table(self, name: str, job: Job, whole: Table | None) -> Table:
+        if name not in self._tables:
+            key = digest_of(
+                [version("vlm-data"), self.identity, self._dataset.media_folders, name, whole and whole.digest]
+            )
+            store, wanted = Store(self._dataset.cache_dir / "costs" / key), self.digests.get(name)
+            try:
+                table = (wanted and store.newest(wanted)) or self._current(store, job, whole and whole.costs)
+            except OSError as error:
+                error.add_note(
+                    f"Cost tables are kept in {self._dataset.cache_dir}. Give the dataset another cache_dir."
+                )
+                raise
+            if wanted not in (None, table.digest):
+                raise ValueError(
+                    f"The cost table is {wanted} there and {table.digest} here: media files differ in size, or other "
+                    "records could be read. Use the same media and cache_dir, or run `vlm-data index --rebuild` "
+                    "where the table is out of date."
+                )
+            self._tables[name], self.digests[name] = table, table.digest
+        return self._tables[name]
+
+    def _current(self, store: Store, job: Job, base: Costs | None) -> Table:
+        table = store.newest()
+        is_new = table is None
+        table = table or job.run_shared(store, 0, base, self._budget)
+        if (self._rebuild and not is_new) or self._is_stale(table, job):
+            table = job.run_shared(store, table.generation + 1, base, self._budget)
+
+        # No error is taken as lasting: whatever could not be measured is tried again at every opening.
+        unmeasured = np.flatnonzero(table.costs["tokens"] == 0)
+        if base is not None:
+            unmeasured = np.intersect1d(unmeasured, job.indices)
+        found = replace(job, indices=unmeasured).run_alone(self._budget)
+        if found["tokens"].any():
+            costs = table.costs.copy()
+            costs[unmeasured] = found
+            table = store.add(table.generation + 1, costs)
+        if not table.costs["tokens"].any():
+            raise DataError("every record is bad. The log gives the causes.")
+        return table
+
+    def _is_stale(self, table: Table, job: Job) -> bool:
+        """Media files are too many to be part of the key, so a spread of records is measured again."""
+        spots = np.asarray(job.indices[:: -(-len(job.indices) // _SPOT_CHECKS)])
+        now, then = replace(job, indices=spots).run_alone(None), table.costs[spots]
+        return bool(((now != then) & (now["tokens"] > 0) & (then["tokens"] > 0)).any())

@@ -1,0 +1,123 @@
+"""Measuring records in parallel. All processes that see the same cache share the work, with no message between them."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+from filelock import Timeout
+from rich.console import Console
+from rich.progress import track
+
+from vlm_data.datasets import ConversationDataset
+from vlm_data.errors import DataError
+from vlm_data.faults import ErrorBudget
+from vlm_data.fitting import LengthLimit
+from vlm_data.index.store import Store, Table
+from vlm_data.pool import Workers, mapped
+from vlm_data.schedule.arrays import COSTS, Costs, Integers
+
+_LARGEST = 2**31 - 1
+_FEW_PARTS = 4  # not worth starting workers for
+
+Measured: TypeAlias = tuple[Costs, list[DataError]]
+
+
+def measure(dataset: ConversationDataset, limit: LengthLimit | None, indices: Sequence[int]) -> Measured:
+    """Costs come from the very code that makes the samples, so they are exact. A bad record's are 0."""
+    costs, errors, work = [], [], dataset.processor.work
+    for index in indices:
+        try:
+            tokens = dataset.read(index, limit).tokens
+        except DataError as error:
+            errors.append(DataError(error.cause, error.origin))
+            costs.append((0, 0, 0, 0))
+        else:
+            estimate = work.estimate(len(tokens.ids), [plan.cells for _, plan in tokens.images])
+            costs.append((len(tokens.ids), tokens.supervised, min(tokens.patches, _LARGEST), min(estimate, _LARGEST)))
+    return np.array(costs, COSTS), errors
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Measure some records under one limit."""
+
+    dataset: ConversationDataset
+    limit: LengthLimit | None
+    indices: Integers | range
+    workers: Workers
+
+    def run_alone(self, budget: ErrorBudget | None) -> Costs:
+        """Without a budget, bad records pass unreported."""
+        return np.concatenate([np.empty(0, COSTS), *self._run(self._measure, range(self._parts), budget)])
+
+    def run_shared(self, store: Store, generation: int, base: Costs | None, budget: ErrorBudget) -> Table:
+        """Build a table: `base`, with these records measured anew. Parts that a killed job left are used."""
+        while not store.has(generation):
+            # First the parts that nobody else has taken, and then a wait for the others.
+            for blocking in (False, True):
+                missing = [number for number in range(self._parts) if not store.part(generation, number).exists()]
+                for _ in self._run(partial(self._make_part, store, generation, blocking), missing, budget):
+                    pass
+            with store.lock(generation, "whole"):
+                if not store.has(generation):
+                    self._assemble(store, generation, base)
+        store.clear_parts(generation)
+        table = store.newest()
+        assert table is not None
+        return table
+
+    @property
+    def _part_size(self) -> int:
+        return min(max(len(self.indices) // 256, 64), 8192)
+
+    @property
+    def _parts(self) -> int:
+        return -(-len(self.indices) // self._part_size)
+
+    def _part(self, number: int) -> Integers | range:
+        return self.indices[number * self._part_size : (number + 1) * self._part_size]
+
+    def _measure(self, number: int) -> Measured:
+        return measure(self.dataset, self.limit, list(map(int, self._part(number))))
+
+    def _make_part(self, store: Store, generation: int, blocking: bool, number: int) -> Measured:
+        errors: list[DataError] = []
+        with suppress(Timeout), store.lock(generation, number).acquire(blocking=blocking):
+            # In this order: parts are cleared only after their table is there.
+            if not store.part(generation, number).exists() and not store.has(generation):
+                costs, errors = self._measure(number)
+                if not errors or self.dataset.error_budget is not None:
+                    store.save_part(generation, number, costs)
+        return np.empty(0, COSTS), errors
+
+    def _assemble(self, store: Store, generation: int, base: Costs | None) -> None:
+        costs = np.empty(len(self.indices), COSTS) if base is None else base.copy()
+        for number in range(self._parts):
+            if (part := store.load_part(generation, number)) is None:
+                store.part(generation, number).unlink(missing_ok=True)
+                return
+            costs[np.asarray(self._part(number))] = part
+        store.add(generation, costs)
+
+    def _run(
+        self, task: Callable[[int], Measured], numbers: Sequence[int], budget: ErrorBudget | None
+    ) -> Iterator[Costs]:
+        is_long = len(numbers) > _FEW_PARTS
+        results = track(
+            mapped(task, numbers, self.workers.at_most(len(numbers) * is_long)),
+            f"Indexing {len(self.indices):,} records",
+            total=len(numbers),
+            auto_refresh=False,  # no thread of its own while workers fork
+            console=Console(stderr=True),
+            disable=not is_long or os.environ.get("LOCAL_RANK", "0") != "0",
+        )
+        for costs, errors in results:
+            if budget is not None and errors:
+                if self.dataset.error_budget is None:
+                    raise errors[0]
+                budget.spend(errors)
+            yield costs

@@ -1,0 +1,89 @@
+"""The ranks' one exchange, at the start. It goes through the process group's store, so no collective can time out."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch.distributed as distributed
+
+from vlm_data.fingerprint import digest_of
+from vlm_data.ranks import Ranks
+
+logger = logging.getLogger("vlm_data")
+
+_BEAT_SECONDS = 1.0
+_HINT_SECONDS = 30.0
+_LEAST_PATIENCE_SECONDS = 600.0
+_HINT = "Every rank must make the same Loaders in the same order. A Loader for one rank alone takes world_size=1."
+_meetings: Counter[tuple[int, ...]] = Counter()
+
+Value = TypeVar("Value")
+
+
+class Meeting:
+    """No rank leaves the `with` block before all have come to its end, and an error in one stops them all.
+
+    Ranks wait for as long as any other shows signs of work, such as while it builds a table for hours.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        _meetings[ranks.members] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store may outlive a restart
+        world: Any = distributed.group.WORLD
+        name = digest_of([attempt, ranks.members, _meetings[ranks.members]])
+        self._ranks, store = ranks, world.get_group_store()
+        self._store = distributed.PrefixStore(f"vlm_data/{name}", store)  # type: ignore[attr-defined]
+        self._patience = max(store.timeout.total_seconds(), _LEAST_PATIENCE_SECONDS)
+        self._working = threading.Event()
+        self._over = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> "Meeting":
+        self._working.set()
+        self._heart.start()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        self._over.set()
+        self._heart.join()
+        if error is not None:
+            self._store.compare_set("fault", "", f"Rank {self._ranks.rank} could not start its Loader: {error}")
+            return
+        self._store.add("done", 1)
+        self._wait_until(lambda: self._store.add("done", 0) >= self._ranks.world_size)
+
+    def first_ranks(self, topic: str, own: Value) -> Value:
+        """Rank 0's `own`, as JSON carries it."""
+        if self._ranks.rank == 0:
+            self._store.set(topic, json.dumps(own))
+        self._working.clear()
+        self._wait_until(lambda: self._store.check([topic]))
+        self._working.set()
+        value: Value = json.loads(self._store.get(topic))
+        return value
+
+    def _beat(self) -> None:
+        while not self._over.wait(_BEAT_SECONDS):
+            if self._working.is_set():
+                self._store.add("beats", 1)
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        beats, heard, pause, hinted = 0, time.monotonic(), 0.005, False
+        while not is_ready():
+            if self._store.check(["fault"]):
+                raise RuntimeError(self._store.get("fault").decode())
+            if beats != (beats := self._store.add("beats", 0)):
+                heard = time.monotonic()
+            silence = time.monotonic() - heard
+            if silence > self._patience:
+                raise RuntimeError(f"No other rank has been at work on this Loader for {silence:.0f} s. {_HINT}")
+            if silence > _HINT_SECONDS and not hinted:
+                logger.warning("Waiting for the other ranks to make this Loader. %s", _HINT)
+                hinted = True
+            time.sleep(pause := min(1.5 * pause, _BEAT_SECONDS))

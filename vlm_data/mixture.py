@@ -1,0 +1,93 @@
+"""Several datasets as one, in set proportions."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from torch.utils.data import Subset
+
+from vlm_data.datasets import ConversationDataset, as_source
+from vlm_data.errors import DataError, require_positive
+from vlm_data.fingerprint import differences
+from vlm_data.sample import Sample
+from vlm_data.schedule.draw import apportion
+
+Source: TypeAlias = ConversationDataset | Subset[Sample]
+
+
+class Share(NamedTuple):
+    """One source's part of an epoch, over all ranks."""
+
+    samples: int
+    repeats: float  # draws for each of its records
+    sample_share: float
+    token_share: float | None  # known where the Loader has a cost table
+
+    def __str__(self) -> str:
+        tokens = "" if self.token_share is None else f", {self.token_share:.1%} of tokens"
+        return f"{self.samples:,} samples ({self.sample_share:.1%}{tokens}), each record {self.repeats:.2f} times"
+
+
+class Mixture:
+    """Goes wherever a dataset goes in `Loader`. Each epoch is drawn anew, and large sources are rotated through.
+
+    Args:
+        datasets: a list, or a dict by name. Their processors may differ in pixel or tile limits and chat template.
+        weights: each source's share, in any unit, as a list or by name. Default: in proportion to their sizes.
+        by: whether the shares are of "samples" or of "tokens".
+        epoch_size: the samples in an epoch. Default: the sum of the sizes.
+    """
+
+    def __init__(
+        self,
+        datasets: Sequence[Source] | Mapping[str, Source],
+        weights: Sequence[float] | Mapping[Any, float] | None = None,
+        *,
+        by: Literal["samples", "tokens"] = "samples",
+        epoch_size: int | None = None,
+    ) -> None:
+        named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
+        self.sources: dict[int | str, ConversationDataset] = {name: as_source(data, name) for name, data in named}
+        self.sizes = [len(source) for source in self.sources.values()]
+        if not self.sizes or not all(self.sizes):
+            raise DataError("a dataset holds no records.")
+        if by not in ("samples", "tokens"):
+            raise ValueError(f'by must be "samples" or "tokens", not {by!r}.')
+        self.by = by
+        self.weights = None if weights is None else self._read_weights(weights)
+        require_positive(epoch_size=(epoch_size := sum(self.sizes) if epoch_size is None else epoch_size))
+        self.epoch_size = int(epoch_size)
+
+        self.processor = next(iter(self.sources.values())).processor
+        common = self.processor.identity(with_limits=False)
+        for name, source in self.sources.items():
+            if found := differences(source.processor.identity(with_limits=False), common):
+                raise ValueError(f"Source {name!r} is for another model than the first source: {found}.")
+
+    def __len__(self) -> int:
+        return self.epoch_size
+
+    @property
+    def weighs_tokens(self) -> bool:
+        return self.by == "tokens" and self.weights is not None
+
+    def counts(self, mean_tokens: Sequence[float] | None) -> list[int]:
+        """How many samples each source gives to an epoch."""
+        shares: Sequence[float] = self.weights or self.sizes
+        if mean_tokens is not None:
+            shares = [share / mean for share, mean in zip(shares, mean_tokens, strict=True)]
+        counts = apportion(shares, self.epoch_size)
+        for name, share, count in zip(self.sources, shares, counts, strict=True):
+            if share and not count:
+                raise ValueError(f"Source {name!r} would never be drawn. Raise its weight or epoch_size.")
+        return counts
+
+    def _read_weights(self, weights: Sequence[float] | Mapping[Any, float]) -> list[float]:
+        if isinstance(weights, Mapping):
+            if weights.keys() != self.sources.keys():
+                raise ValueError(f"weights names {list(weights)}, but the sources are {list(self.sources)}.")
+            weights = [weights[name] for name in self.sources]
+        shares = [float(weight) for weight in weights]
+        if len(shares) != len(self.sizes) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+            raise ValueError(f"weights must be {len(self.sizes)} numbers, none negative and not all 0; got {shares}.")
+        return shares

@@ -1,0 +1,216 @@
+"""From a mixture and a Loader's settings to an epoch's batches, by way of the cost tables and the schedule."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from vlm_data.buffers import release_freed_memory
+from vlm_data.datasets import ConversationDataset
+from vlm_data.draft import FILLER_LENGTH
+from vlm_data.errors import require_positive
+from vlm_data.fitting import LengthLimit
+from vlm_data.index import Index
+from vlm_data.mixture import Mixture, Share
+from vlm_data.pool import Workers
+from vlm_data.schedule import Schedule
+from vlm_data.schedule.arrays import Batches, Costs, Integers
+from vlm_data.schedule.draw import Draw
+from vlm_data.schedule.packing import Room
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The settings that decide a plan."""
+
+    batch_size: int | None
+    max_tokens: int | None
+    max_patches: int | None
+    group_by_length: bool
+    shuffle: bool
+    seed: int
+    dummy_media: bool | None
+
+    def __post_init__(self) -> None:
+        if (self.batch_size is None) == (self.max_tokens is None):
+            raise ValueError("Give either batch_size, for padded batches, or max_tokens, for packed rows.")
+        sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "max_patches")}
+        require_positive(**{name: size for name, size in sizes.items() if size is not None})
+        if self.max_tokens is None and self.max_patches is not None:
+            raise ValueError("max_patches is a limit on packed rows, and needs max_tokens.")
+        if self.batch_size is None and self.group_by_length:
+            raise ValueError("group_by_length needs batch_size. Packed rows have no padding to save.")
+
+    def has_dummy(self, world_size: int) -> bool:
+        return world_size > 1 if self.dummy_media is None else self.dummy_media
+
+
+class Leg(NamedTuple):
+    """A stretch of an epoch at one world size."""
+
+    world_size: int
+    steps: int
+
+
+class Plan(NamedTuple):
+    """The batches of a leg, for all its ranks."""
+
+    batches: Batches  # of slots
+    world_size: int
+    records: Integers | None  # in each slot, if not its own number
+    costs: Costs | None  # of each slot
+
+    @property
+    def steps(self) -> int:
+        return self.batches.total // self.world_size
+
+    def slots(self, start: int, stop: int) -> Integers:
+        """Of a run of batches."""
+        return self.batches.samples[self.batches.bounds[start] : self.batches.bounds[min(stop, self.batches.total)]]
+
+    def records_in(self, slots: Integers) -> Integers:
+        return slots if self.records is None else self.records[slots]
+
+
+def row_limit(dataset: ConversationDataset, room: Room | None) -> LengthLimit:
+    """What a sample is fitted to."""
+    limit = dataset.limit
+    if room is not None and room.tokens - room.dummy < limit.max_length:
+        limit = replace(limit, max_length=room.tokens - room.dummy, name="max_tokens")
+    return replace(limit, max_patches=(room and room.patches) or sys.maxsize)
+
+
+class Planner:
+    def __init__(self, mixture: Mixture, batching: Batching, workers: Workers) -> None:
+        self._mixture, self._batching = mixture, batching
+        self._sources = list(mixture.sources.values())
+        self._indexes = [Index(source, workers) for source in self._sources]
+        self._forget()
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the plans, besides tables and world size, as JSON. Where sources differ, it lists them."""
+        by_source = [
+            index.identity
+            | {name: getattr(source.limit, name) for name in ("max_length", "overflow", "min_media_fraction")}
+            for source, index in zip(self._sources, self._indexes, strict=True)
+        ]
+        settings = asdict(self._batching) | {
+            name: getattr(self._mixture, name) for name in ("weights", "by", "epoch_size")
+        }
+        for name, first in by_source[0].items():
+            values = [source[name] for source in by_source]
+            settings[name] = first if values.count(first) == len(values) else values
+        return dict(msgspec.json.decode(msgspec.json.encode(settings, enc_hook=lambda number: number.item())))
+
+    @property
+    def tables(self) -> list[dict[str, str]]:
+        """The digests of each source's cost tables."""
+        return [dict(index.digests) for index in self._indexes]
+
+    def require_tables(self, tables: Sequence[Mapping[str, str]]) -> None:
+        if tables != self.tables:
+            for index, digests in zip(self._indexes, tables, strict=True):
+                index.require(digests)
+            self._forget()
+
+    def room(self, world_size: int) -> Room | None:
+        if self._batching.max_tokens is None:
+            return None
+        dummy = self._mixture.processor.dummy(self._batching.has_dummy(world_size))
+        room = Room(int(self._batching.max_tokens), self._batching.max_patches, 0 if dummy is None else len(dummy.ids))
+        if room.tokens < room.dummy + FILLER_LENGTH:
+            raise ValueError(f"max_tokens is {room.tokens}, and a row must hold {room.dummy + FILLER_LENGTH} at least.")
+        if dummy is not None and dummy.patches > (room.patches or dummy.patches):
+            raise ValueError(f"max_patches is {room.patches}, and the smallest image has {dummy.patches}.")
+        return room
+
+    def costs(self, world_size: int) -> Costs | None:
+        """Of all records. This is what opens or builds the tables, and one rank's plain batches do without."""
+        batching = self._batching
+        if world_size == 1 and batching.batch_size and not batching.group_by_length and not self._mixture.weighs_tokens:
+            return None
+        if world_size not in self._costs:
+            room = self.room(world_size)
+            pairs = zip(self._sources, self._indexes, strict=True)
+            self._costs[world_size] = _joined([index.costs(row_limit(source, room)) for source, index in pairs])
+        return self._costs[world_size]
+
+    def steps(self, world_size: int) -> int:
+        return self._schedule(world_size).steps
+
+    def plan(self, epoch: int, earlier: Sequence[Leg], world_size: int) -> Plan:
+        """What `earlier` legs have left of an epoch. They are planned again to learn what that is."""
+        key = (epoch, *earlier, world_size)
+        if key not in self._last_plan:
+            self._last_plan.clear()
+            records, left = self._draw.records(epoch), None
+            for ranks, steps in [*earlier, Leg(world_size, 0)]:
+                schedule, costs = self._schedule(ranks), self.costs(ranks)
+                costs = costs if costs is None or records is None else costs.take(records)
+                batches = schedule.plan(epoch, costs) if left is None else schedule.plan_rest(left, epoch, costs)
+                plan = Plan(batches, ranks, records, costs)
+                if steps >= plan.steps:
+                    raise ValueError(f"The saved state has taken {steps} steps of {plan.steps}, so it is damaged.")
+                left = plan.slots(steps * ranks, batches.total)
+            self._last_plan[key] = plan
+            release_freed_memory()
+        return self._last_plan[key]
+
+    def mix(self, epoch: int, world_size: int) -> dict[int | str, Share]:
+        token_shares: list[float | None] = [None] * len(self._counts)
+        if (costs := self.costs(world_size)) is not None:
+            records = self._draw.records(epoch)
+            tokens = costs["tokens"] if records is None else costs["tokens"][records]
+            sums = [int(part.sum(dtype=np.int64)) for part in np.split(tokens, np.cumsum(self._counts[:-1], dtype=int))]
+            token_shares = [total / max(sum(sums), 1) for total in sums]
+        sources = zip(self._mixture.sources, self._mixture.sizes, self._counts, token_shares, strict=True)
+        return {
+            name: Share(count, count / size, count / len(self._mixture), share) for name, size, count, share in sources
+        }
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        """From whole samples, as is the draw: what is drawn must not depend on the world size."""
+        if not self._mixture.weighs_tokens:
+            return self._mixture.counts(None)
+        means = []
+        for source, index in zip(self._sources, self._indexes, strict=True):
+            tokens = index.costs()["tokens"].clip(max=min(source.max_length, self._batching.max_tokens or 2**31 - 1))
+            means.append(int(tokens.sum(dtype=np.int64)) / len(tokens))
+        return self._mixture.counts(means)
+
+    @cached_property
+    def _draw(self) -> Draw:
+        by_length = self._counts != self._mixture.sizes and (self._batching.max_tokens or self._mixture.weighs_tokens)
+        costs = _joined([index.costs() for index in self._indexes]) if by_length else None
+        return Draw(self._mixture.sizes, self._counts, self._batching.seed, costs)
+
+    def _schedule(self, world_size: int) -> Schedule:
+        if world_size not in self._schedules:
+            batching, room, costs = self._batching, self.room(world_size), self.costs(world_size)
+            self._schedules[world_size] = Schedule(
+                self._draw.size,
+                room or int(batching.batch_size or 0),
+                world_size,
+                batching.shuffle,
+                batching.seed,
+                batching.group_by_length,
+                None if room is None or costs is None else self._draw.ceiling(costs, room.dummy),
+            )
+        return self._schedules[world_size]
+
+    def _forget(self) -> None:
+        self._costs: dict[int, Costs] = {}
+        self._schedules: dict[int, Schedule] = {}
+        self._last_plan: dict[tuple[object, ...], Plan] = {}
+        for name in ("_counts", "_draw"):
+            vars(self).pop(name, None)
+
+
+def _joined(tables: list[Costs]) -> Costs:
+    """One table stays memory-mapped."""
+    return tables[0] if len(tables) == 1 else np.concatenate(tables)

@@ -1,0 +1,55 @@
+"""A function mapped over jobs in worker processes. Torch's DataLoader does the work, and notices a killed worker."""
+
+from collections.abc import Callable, Iterable
+from multiprocessing.context import BaseContext
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from vlm_data.ranks import cores_per_rank
+
+_MOST_DEFAULT_WORKERS = 8
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+class Workers(NamedTuple):
+    number: int
+    context: BaseContext | str | None = None
+
+    def at_most(self, number: int) -> "Workers":
+        return self._replace(number=min(self.number, number))
+
+
+def default_workers() -> int:
+    return min(cores_per_rank(), _MOST_DEFAULT_WORKERS)
+
+
+def mapped(
+    function: Callable[[Job], Result], jobs: Iterable[Job], workers: Workers, **options: Any
+) -> Iterable[Result]:
+    """Results come in order. Each pass over them is a new pass over `jobs`."""
+    return DataLoader(
+        _Calls(function),
+        batch_size=None,
+        sampler=jobs,
+        collate_fn=_unchanged,
+        num_workers=workers.number,
+        multiprocessing_context=workers.context if workers.number else None,
+        generator=torch.Generator(),  # or each pass would draw from the training's own random stream
+        **options,
+    )
+
+
+class _Calls(Dataset[Result], Generic[Job, Result]):
+    def __init__(self, function: Callable[[Job], Result]) -> None:
+        self._function = function
+
+    def __getitem__(self, job: Job) -> Result:
+        return self._function(job)
+
+
+def _unchanged(result: Any) -> Any:
+    return result

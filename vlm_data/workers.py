@@ -1,0 +1,97 @@
+"""What a Loader's workers do: from record numbers to a draft."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from vlm_data.datasets import ConversationDataset
+from vlm_data.draft import Draft, Form
+from vlm_data.errors import DataError
+from vlm_data.fitting import LengthLimit
+from vlm_data.index.build import measure
+from vlm_data.mixture import Mixture
+from vlm_data.planner import Plan, row_limit
+from vlm_data.sample import Sample
+from vlm_data.schedule.packing import Room
+
+
+class Order(NamedTuple):
+    """One batch. Workers keep no state, so this is all that they know of the schedule."""
+
+    epoch: int
+    slots: list[int]
+    records: list[int]
+    planned: list[tuple[int, int, int, int]]  # the costs of a packed row's samples
+
+
+class Orders:
+    """A rank's part of a plan. It outlives a pass, as the workers do, so each pass sets its fields."""
+
+    plan: Plan
+    rank: int
+    epoch: int
+    first_step: int
+    is_packed: bool
+
+    def __iter__(self) -> Iterator[Order]:
+        plan, epoch = self.plan, self.epoch
+        for number in range(self.first_step * plan.world_size + self.rank, plan.batches.total, plan.world_size):
+            slots = plan.slots(number, number + 1)
+            planned = plan.costs[slots].tolist() if self.is_packed and plan.costs is not None else []
+            yield Order(epoch, slots.tolist(), plan.records_in(slots).tolist(), planned)
+
+
+class Drafter:
+    def __init__(self, mixture: Mixture, room: Room | None, dummy_media: bool, pad_rows: bool, seed: int) -> None:
+        self._processor, self._room, self._dummy_media, self._seed = mixture.processor, room, dummy_media, seed
+        self._form: Form = "padded" if room is None else "packed"
+        self._length = room.tokens if room is not None and pad_rows else None
+        self._sources = [(source, row_limit(source, room)) for source in mixture.sources.values()]
+        self._firsts = [0, *accumulate(mixture.sizes)]
+
+    def __call__(self, order: Order) -> Draft | DataError:
+        try:
+            samples = []
+            for slot, record in zip(order.slots, order.records, strict=True):
+                source, limit, index = self._locate(record)
+                samples.append(source.sample(index, limit, (self._seed, order.epoch, slot)))
+            if self._room is not None and not self._room.holds(
+                sum(map(len, samples)), sum([sample.tokens.patches for sample in samples])
+            ):
+                samples = list(map(self._as_planned, samples, order.records, order.planned))
+            return self._processor.draft(samples, self._form, self._dummy_media, self._length)
+        except DataError as error:
+            return error  # if raised, torch would bury the message in a worker's traceback
+
+    def supervised(self, record: int) -> int:
+        source, limit, index = self._locate(record)
+        return int(measure(source, limit, [index])[0]["supervised"][0])
+
+    def _locate(self, record: int) -> tuple[ConversationDataset, LengthLimit, int]:
+        number = bisect_right(self._firsts, record) - 1
+        return *self._sources[number], record - self._firsts[number]
+
+    def _as_planned(self, sample: Sample, record: int, planned: tuple[int, int, int, int]) -> Sample:
+        """A row is over its limit only if media changed after indexing. Shrink what has outgrown its place."""
+        assert self._room is not None
+        tokens, supervised, patches, _ = planned
+        source, limit, index = self._locate(record)
+        limit = replace(limit, max_length=tokens or 1, name="its length when it was indexed")
+        if self._room.patches is not None:
+            limit = replace(limit, max_patches=patches)
+        now = sample.tokens
+        fits = len(now.ids) <= tokens and now.patches <= limit.max_patches and bool(now.patches) == bool(patches)
+        if fits or sample.error is not None:
+            return sample
+        try:
+            shrunk = source.read(index, limit).tokens
+        except DataError:
+            pass
+        else:
+            if shrunk.supervised == supervised and bool(shrunk.patches) == bool(patches):
+                return replace(sample, tokens=shrunk, fitted=(*{*sample.fitted, "shrunk"},))
+        then = f"had {tokens:,}" if tokens else "could not be read"
+        cause = f"it has {len(sample):,} tokens but {then} when it was indexed, and no longer fits its row."
+        return source.skip(DataError(f"{cause} Run `vlm-data index --rebuild`.", sample.origin))

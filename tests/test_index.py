@@ -177,7 +177,7 @@ def test_media_changed_during_a_run_never_break_a_rows_limit(tiny, pictures, max
     batches = list(loader)
     assert sorted(records_in(batches)) == list(range(6)) and loader.stats["shrunk"] == 1
     assert all(batch["input_ids"].shape[1] <= limit and len(batch["pixel_values"]) <= 128 for batch in batches)
-    noise(420, 420).save(pictures.parent / "3.png")
+    noise(252, 252).save(pictures.parent / "3.png")
     with pytest.raises(vd.DataError, match=r"train\.jsonl:4: .*vlm-data index --rebuild"):
         list(loader)
 

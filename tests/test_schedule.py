@@ -118,7 +118,7 @@ def test_ranked_is_a_stable_argsort(keys):
     assert ranked(np.array(keys, np.int64)).tolist() == sorted(range(len(keys)), key=keys.__getitem__)
 
 
-@pytest.mark.parametrize(("world_size", "count", "balance"), [(8, 40_000, 0.98), (256, 300_000, 0.95)])
+@pytest.mark.parametrize(("world_size", "count", "balance"), [(8, 40_000, 0.98), (256, 600_000, 0.95)])
 def test_mixed_rows_are_full_and_balanced_and_shares_stay_steady(world_size, count, balance):
     costs, kinds = mixed_costs(count)
     rows = Schedule(count, Room(8192, None, 3), world_size, ceiling=costs).plan(1, costs)
@@ -163,4 +163,4 @@ def test_plans_are_those_that_saved_states_point_into():
         for epoch in (0, 1):
             drawn = costs[draw.records(epoch)]
             plans += [schedule.plan(epoch, drawn), schedule.plan_rest(np.arange(999), epoch, drawn)]
-    assert digest_of(map(as_lists, plans)) == "GOLD"
+    assert digest_of(map(as_lists, plans)) == "e676f3c6473026bb"

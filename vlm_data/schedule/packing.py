@@ -121,9 +121,8 @@ def _fill(
 
 def _rows_needed(tokens: Integers, patches: Integers, room: Room) -> int:
     def needed(sizes: Integers, limit: int, more: int = 0) -> int:
-        return max(
-            math.ceil((int(sizes.sum(dtype=np.int64)) + more) / (_AIM * limit)), int((sizes > limit // 2).sum()), 1
-        )
+        by_volume = math.ceil((int(sizes.sum(dtype=np.int64)) + more) / (_AIM * limit))
+        return max(by_volume, int((sizes > limit // 2).sum()), 1)
 
     dummies = max(0, needed(tokens, room.tokens) - int(np.count_nonzero(patches)))
     count = needed(tokens, room.tokens, dummies * room.dummy)

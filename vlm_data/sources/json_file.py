@@ -18,7 +18,7 @@ from vlm_data.fingerprint import digest
 
 MAX_RECORD_BYTES = 256 << 20
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 _Span = tuple[int, int, int]  # offset, size, line
 _VISIBLE = re.compile(rb"\S")
 _NEXT_ITEM = re.compile(rb"[^\s,]")

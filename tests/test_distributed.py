@@ -1,0 +1,36 @@
+"""Two real ranks under torchrun, with gloo on loopback. One launch serves all checks, since starting is slow."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def run(demo, mixed_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    script = [Path(__file__).with_name("rank_script.py"), demo / "model", mixed_file, folder]
+    command = [sys.executable, *launch, "--local-addr=127.0.0.1", *script]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return folder, subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "ddp",
+        "fsdp2",
+        "evaluation",
+        "collator",
+        "groups",
+        "shared_indexing",
+        "waiting_for_a_slow_node",
+        "differing_ranks_all_stop",
+    ],
+)
+def test_both_ranks_pass(run, check):
+    folder, process = run
+    assert len(list(folder.glob(f"check_{check}.*"))) == 2, process.stderr[-6000:]

@@ -23,26 +23,24 @@ def collator(workload: Workload, checkpoint: Path, data: Path, workers: int) -> 
     import vlm_data as vd
 
     processor = vd.Processor.from_pretrained(checkpoint, **workload.settings)
-    return _stock(vd.ConversationDataset(data, processor), vd.Collator(processor), workers)
+    return stock_loader(vd.ConversationDataset(data, processor), vd.Collator(processor), workers)
 
 
 def hf(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
     """The usual collate function. It masks only padding, which is less work than finding the answers."""
-    processor = _hf_processor(workload, checkpoint)
+    processor = hf_processor(workload, checkpoint)
 
     def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
-        texts = processor.apply_chat_template([record["messages"] for record in records], tokenize=False)
-        images = {"images": [_open(_image_path(record)) for record in records]} if workload.images else {}
-        batch = processor(text=texts, **images, padding=True, padding_side="right", return_tensors="pt")
+        batch = hf_inputs(processor, records, padding=True, padding_side="right", return_tensors="pt")
         return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
-    return _stock(_records(data), collate, workers)
+    return stock_loader(read_records(data), collate, workers)
 
 
 def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
     from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
-    trl_collator = DataCollatorForVisionLanguageModeling(_hf_processor(workload, checkpoint))
+    trl_collator = DataCollatorForVisionLanguageModeling(hf_processor(workload, checkpoint))
 
     def example(record: dict[str, Any]) -> dict[str, Any]:
         if not workload.images:
@@ -51,7 +49,9 @@ def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Itera
         first = {**first, "content": [{"type": "image"}, *first["content"][1:]]}
         return {"messages": [first, *rest], "images": [_open(_image_path(record))]}
 
-    return _stock(_records(data), lambda records: trl_collator([example(record) for record in records]), workers)
+    return stock_loader(
+        read_records(data), lambda records: trl_collator([example(record) for record in records]), workers
+    )
 
 
 def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -71,24 +71,33 @@ def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
                 if plan.cells > plan.rows * plan.columns:
                     to_size(side, side)
 
-    return _stock(list(vd.ConversationDataset(data, processor)), decode_and_resize, workers)
+    return stock_loader(list(vd.ConversationDataset(data, processor)), decode_and_resize, workers)
 
 
 PIPELINES: dict[str, Pipeline] = {"hf": hf, "trl": trl, "loader": loader, "collator": collator, "floor": floor}
 PEERS = ("hf", "trl")
 
 
-def _stock(dataset: Any, collate: Callable[[Any], Any], workers: int) -> Iterable[Any]:
+def stock_loader(dataset: Any, collate: Callable[[Any], Any], workers: int) -> Iterable[Any]:
     return DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=collate)
 
 
-def _hf_processor(workload: Workload, checkpoint: Path) -> Any:
+def hf_processor(workload: Workload, checkpoint: Path) -> Any:
     from transformers import AutoProcessor
 
     return AutoProcessor.from_pretrained(checkpoint, **workload.settings)
 
 
-def _records(data: Path) -> list[dict[str, Any]]:
+def hf_inputs(processor: Any, records: list[dict[str, Any]], **options: Any) -> Any:
+    texts = processor.apply_chat_template([record["messages"] for record in records], tokenize=False)
+    questions = [record["messages"][0]["content"] for record in records]
+    images = [
+        _open(part["image"]) for parts in questions if isinstance(parts, list) for part in parts if "image" in part
+    ]
+    return processor(text=texts, **({"images": images} if images else {}), **options)
+
+
+def read_records(data: Path) -> list[dict[str, Any]]:
     """Parsed before the clock starts, which favours the peers."""
     return [json.loads(line) for line in data.read_text("utf-8").splitlines()]
 

@@ -7,7 +7,6 @@ Each measurement is one whole pass in a new process, from the start of the worke
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -19,12 +18,12 @@ from pathlib import Path
 
 import psutil
 from pipelines import PEERS, PIPELINES
-from workloads import WORKLOADS, write_records
+from workloads import WORKLOADS, assets, write_records
 
 
 def time_one_pass(name: str, pipeline: str, data: Path, workers: int) -> float:
     workload = WORKLOADS[name]
-    batches = PIPELINES[pipeline](workload, _assets() / "checkpoints" / workload.checkpoint, data, workers)
+    batches = PIPELINES[pipeline](workload, assets() / "checkpoints" / workload.checkpoint, data, workers)
     start = time.perf_counter()
     for _ in batches:
         pass
@@ -36,7 +35,7 @@ def check_same_output(name: str, data: Path) -> None:
     import torch
 
     workload = WORKLOADS[name]
-    arguments = (workload, _assets() / "checkpoints" / workload.checkpoint, data, 0)
+    arguments = (workload, assets() / "checkpoints" / workload.checkpoint, data, 0)
     ours, theirs = (next(iter(PIPELINES[pipeline](*arguments))) for pipeline in ("loader", "hf"))
     # Under Qwen3's template our earlier answers keep their empty think block, so we make more tokens than HF.
     keys = {"pixel_values", "image_grid_thw"} | ({"input_ids"} if workload.checkpoint != "qwen3" else set())
@@ -65,8 +64,8 @@ def measure_memory(name: str, pipeline: str, data: Path, workers: int) -> float:
 
 def compare(name: str, pipelines: list[str], worker_counts: list[int], repeats: int, folder: Path) -> None:
     workload, data, trial = WORKLOADS[name], folder / f"{name}.jsonl", folder / "trial.jsonl"
-    write_records(workload, _assets(), data)
-    write_records(replace(workload, records=workload.records // 4), _assets(), trial)
+    write_records(workload, data)
+    write_records(replace(workload, records=workload.records // 4), trial)
     subprocess.run(_command("check", name, str(data)), check=True)
     # The floor needs images, and TRL's collator a vision processor.
     absent = {"floor": not workload.images, "trl": workload.checkpoint == "qwen3"}
@@ -88,12 +87,6 @@ def _pss_without_shared_memory(process: psutil.Process) -> int:
 
 def _command(*task: object) -> list[str]:
     return [sys.executable, __file__, "--task", json.dumps(task)]
-
-
-def _assets() -> Path:
-    if "VLM_DATA_ASSETS" not in os.environ:
-        sys.exit("Set VLM_DATA_ASSETS to the folder that holds checkpoints/ and data/. See docs/benchmarks.md.")
-    return Path(os.environ["VLM_DATA_ASSETS"]).absolute()
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """Datasets for the benchmarks, written as JSONL from the real files under VLM_DATA_ASSETS."""
 
 import json
+import os
 import random
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -30,11 +32,50 @@ WORKLOADS = {
 }
 
 
-def write_records(workload: Workload, assets: Path, path: Path) -> None:
+# Share of the records, folder of images, least and most images, and the median sentences in an answer.
+MIX = {
+    "text": (0.30, None, (0, 0), 10),
+    "photo": (0.45, "coco", (1, 1), 2),
+    "document": (0.17, "documents", (1, 1), 4),
+    "album": (0.08, "large", (2, 5), 3),
+}
+
+
+def assets() -> Path:
+    if "VLM_DATA_ASSETS" not in os.environ:
+        sys.exit("Set VLM_DATA_ASSETS to the folder that holds checkpoints/ and data/. See docs/benchmarks.md.")
+    return Path(os.environ["VLM_DATA_ASSETS"]).absolute()
+
+
+def write_mix(path: Path, count: int, only: str | None = None) -> list[str]:
+    """Conversations of every kind in `MIX`, or of one, with long-tailed lengths. Returns each one's kind."""
+    chance, sentences = random.Random(0), _sentences()
+    kinds = [only] * count if only else chance.choices(list(MIX), [share for share, *_ in MIX.values()], k=count)
+    files = {name: sorted((assets() / "data/images" / name).iterdir()) for _, name, *_ in MIX.values() if name}
+
+    def passage(median: int) -> dict[str, str]:
+        length = min(round(median * chance.lognormvariate(0, 0.9)) + 1, 140)
+        return {"type": "text", "text": " ".join(chance.choices(sentences, k=length))}
+
+    with path.open("w", encoding="utf-8") as out:
+        for kind in kinds:
+            _, folder, images, median = MIX[kind]
+            shown = [
+                {"type": "image", "image": str(chance.choice(files[folder]))} for _ in range(chance.randint(*images))
+            ]
+            turns = [
+                {"role": "user", "content": [*shown, passage(1)]},
+                {"role": "assistant", "content": [passage(median)]},
+            ]
+            out.write(json.dumps({"messages": turns}) + "\n")
+    return kinds
+
+
+def write_records(workload: Workload, path: Path) -> None:
     """Images repeat, since no pipeline here caches pixels. No conversation does, since tokenizers cache words."""
     chance = random.Random(0)
-    sentences = _sentences(assets)
-    files = cycle(sorted((assets / "data/images" / workload.images).iterdir())) if workload.images else None
+    sentences = _sentences()
+    files = cycle(sorted((assets() / "data/images" / workload.images).iterdir())) if workload.images else None
 
     def passage(most: int) -> str:
         return " ".join(chance.choices(sentences, k=chance.randint(1, most)))
@@ -54,6 +95,8 @@ def write_records(workload: Workload, assets: Path, path: Path) -> None:
             out.write(json.dumps({"messages": messages}) + "\n")
 
 
-def _sentences(assets: Path) -> list[str]:
-    books = [(assets / "data/text" / name).read_text("utf-8") for name in ("moby-dick.txt", "pride-and-prejudice.txt")]
+def _sentences() -> list[str]:
+    books = [
+        (assets() / "data/text" / name).read_text("utf-8") for name in ("moby-dick.txt", "pride-and-prejudice.txt")
+    ]
     return re.split(r"(?<=[.!?]) ", " ".join(" ".join(books).split()))

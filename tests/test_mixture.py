@@ -67,7 +67,7 @@ def test_each_source_keeps_its_own_pixel_limit(tiny):
 
 def test_sources_for_different_models_are_refused(demo, tmp_path, text):
     other = vd.Processor.from_pretrained(edited_checkpoint(demo / "model", tmp_path / "other", text_config={}))
-    with pytest.raises(ValueError, match="Source 1 is for another model.*model size"):
+    with pytest.raises(ValueError, match=r"Source 1 is for another model.*model size"):
         vd.Mixture([text(2), vd.ConversationDataset([{}], other)])
 
 

@@ -71,7 +71,7 @@ def test_max_patches_caps_rows_and_shrinks_a_larger_sample(mixed):
     assert max(len(batch.get("pixel_values", ())) for batch in batches) <= 100
     assert sorted(records_in(batches)) == list(range(len(mixed)))
     assert sum(batch.fitted["shrunk"] for batch in batches) == sum(s.tokens.patches > 100 for s in mixed) > 0
-    with pytest.raises(vd.DataError, match="max_patches is 8. Raise max_patches"):
+    with pytest.raises(vd.DataError, match=r"max_patches is 8\. Raise max_patches"):
         len(vd.Loader(mixed, max_tokens=900, max_patches=8))
 
 

@@ -1,0 +1,113 @@
+"""Building a cost table, beside getting lengths from the HF processor; and starting from one.
+
+    VLM_DATA_ASSETS=... python benchmarks/indexing.py [speed] [start]
+
+Each measurement runs in a new process. Imports and loading the processor come before the clock starts.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pipelines import hf_inputs, hf_processor, read_records, stock_loader
+from workloads import QWEN_SETTINGS, WORKLOADS, assets, write_mix
+
+import vlm_data as vd
+from vlm_data.index import Index
+from vlm_data.pool import Workers
+
+CHECKPOINT = "checkpoints/qwen2.5-vl"
+RECORDS = 30_000
+HF_RECORDS = {"mix": 600, "photo": 1500, "document": 400, "text": 15_000}  # the first ones, for about ten seconds
+
+
+def time_hf(data: str, workers: int, count: int) -> dict[str, Any]:
+    processor = hf_processor(WORKLOADS["photos"], assets() / CHECKPOINT)
+    records = read_records(Path(data))[:count]
+    start = time.perf_counter()
+    batches = stock_loader(records, lambda some: list(map(len, hf_inputs(processor, some)["input_ids"])), workers)
+    lengths = [length for batch in batches for length in batch]
+    return {"speed": count / (time.perf_counter() - start), "lengths": lengths}
+
+
+def time_index(data: str, workers: int, count: int) -> dict[str, Any]:
+    processor = vd.Processor.from_pretrained(assets() / CHECKPOINT, **QWEN_SETTINGS)
+    with tempfile.TemporaryDirectory() as cache:
+        start = time.perf_counter()
+        costs = Index(vd.ConversationDataset(data, processor, cache_dir=cache), Workers(workers)).costs()
+        return {"speed": len(costs) / (time.perf_counter() - start), "lengths": costs["tokens"][:count].tolist()}
+
+
+def time_start(data: str, whole_epoch: bool) -> dict[str, Any]:
+    processor = vd.Processor.from_pretrained(assets() / CHECKPOINT, **QWEN_SETTINGS)
+    start = time.perf_counter()
+    dataset = vd.ConversationDataset(data, processor, overflow="truncate", cache_dir=Path(data).with_name("cache"))
+    loader = vd.Loader(dataset, max_tokens=8192, num_workers=2, rank=0, world_size=8)
+    next(batches := iter(loader))
+    result = {"seconds": time.perf_counter() - start, "main": _private_mb(psutil.Process()), "workers": []}
+    for step, _ in enumerate(batches if whole_epoch else (), 2):
+        if step % (len(loader) // 5) == 0:
+            result["workers"].append(statistics.mean(map(_private_mb, psutil.Process().children())))
+    return result
+
+
+def speed(folder: Path, worker_counts: list[int]) -> None:
+    print("| Records | HF, samples/s | Workers | Index, samples/s | Workers | Ratio |\n" + "|---" * 6 + "|")
+    for name, count in HF_RECORDS.items():
+        write_mix(data := folder / f"{name}.jsonl", RECORDS, None if name == "mix" else name)
+        runs = [{w: _run(task, str(data), w, count) for w in worker_counts} for task in ("time_hf", "time_index")]
+        assert runs[0][worker_counts[0]]["lengths"] == runs[1][worker_counts[0]]["lengths"]
+        theirs, ours = (max((run["speed"], workers) for workers, run in side.items()) for side in runs)
+        figures = f"{theirs[0]:,.0f} | {theirs[1]} | {ours[0]:,.0f} | {ours[1]} | {ours[0] / theirs[0]:.1f}x"
+        print(f"| {name} | {figures} |", flush=True)
+
+
+def start(folder: Path) -> None:
+    print(
+        "| Records | File, MB | First batch, s | Private MB | A worker's, by fifth of the epoch |\n" + "|---" * 5 + "|"
+    )
+    for count in (100_000, 1_000_000):
+        write_mix(data := folder / f"{count}.jsonl", count)
+        _run("time_start", str(data), False)  # builds the table
+        runs = [_run("time_start", str(data), False) for _ in range(3)]
+        seconds, main = (statistics.median(run[key] for run in runs) for key in ("seconds", "main"))
+        workers = ", ".join(f"{size:.0f}" for size in _run("time_start", str(data), True)["workers"])
+        print(f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {seconds:.2f} | {main:,.0f} | {workers} |", flush=True)
+
+
+def _private_mb(process: psutil.Process) -> float:
+    """Heap and stacks, with pages that a fork shares counted in each process."""
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Anonymous:")) * 1024 / 1e6
+
+
+def _run(*task: object) -> dict[str, Any]:
+    return json.loads(subprocess.check_output([sys.executable, __file__, "--task", json.dumps(task)]).splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["speed", "start"])
+    parser.add_argument("--workers", nargs="+", type=int, default=[0, psutil.cpu_count(), psutil.cpu_count() + 1])
+    parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.task:
+        tasks = {task.__name__: task for task in (time_hf, time_index, time_start)}
+        print(json.dumps(tasks[arguments.task[0]](*arguments.task[1:])))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if "speed" in arguments.parts:
+            speed(Path(folder), arguments.workers)
+        if "start" in arguments.parts:
+            start(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

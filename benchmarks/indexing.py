@@ -1,6 +1,6 @@
 """Building a cost table, beside getting lengths from the HF processor; and starting from one.
 
-    VLM_DATA_ASSETS=... python benchmarks/indexing.py [speed] [start]
+    VLM_DATA_ASSETS=... python benchmarks/indexing.py [speed] [start] [memory]
 
 Each measurement runs in a new process. Imports and loading the processor come before the clock starts.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -45,23 +46,24 @@ def time_index(data: str, workers: int, count: int) -> dict[str, Any]:
         return {"speed": len(costs) / (time.perf_counter() - start), "lengths": costs["tokens"][:count].tolist()}
 
 
-def time_start(data: str, whole_epoch: bool) -> dict[str, Any]:
+def time_start(data: str) -> dict[str, Any]:
     processor = vd.Processor.from_pretrained(assets() / CHECKPOINT, **QWEN_SETTINGS)
     start = time.perf_counter()
-    dataset = vd.ConversationDataset(data, processor, overflow="truncate", cache_dir=Path(data).with_name("cache"))
-    loader = vd.Loader(dataset, max_tokens=8192, num_workers=2, rank=0, world_size=8)
-    next(batches := iter(loader))
-    result = {"seconds": time.perf_counter() - start, "main": _private_mb(psutil.Process()), "workers": []}
-    for step, _ in enumerate(batches if whole_epoch else (), 2):
-        if step % (len(loader) // 5) == 0:
-            result["workers"].append(statistics.mean(map(_private_mb, psutil.Process().children())))
-    return result
+    next(iter(_loader(processor, data, world_size=8)))
+    return {"seconds": time.perf_counter() - start, "private": _private_mb(psutil.Process())}
+
+
+def watch_workers(data: str) -> dict[str, Any]:
+    loader = _loader(vd.Processor.from_pretrained(assets() / CHECKPOINT, **QWEN_SETTINGS), data, world_size=1)
+    tenth = len(loader) // 10
+    sizes = [max(map(_private_mb, psutil.Process().children())) for _ in islice(loader, tenth - 1, None, tenth)]
+    return {"sizes": sizes}
 
 
 def speed(folder: Path, worker_counts: list[int]) -> None:
     print("| Records | HF, samples/s | Workers | Index, samples/s | Workers | Ratio |\n" + "|---" * 6 + "|")
     for name, count in HF_RECORDS.items():
-        write_mix(data := folder / f"{name}.jsonl", RECORDS, None if name == "mix" else name)
+        write_mix(data := folder / f"{name}.jsonl", RECORDS, None if name == "mix" else {name: 1})
         runs = [{w: _run(task, str(data), w, count) for w in worker_counts} for task in ("time_hf", "time_index")]
         assert runs[0][worker_counts[0]]["lengths"] == runs[1][worker_counts[0]]["lengths"]
         theirs, ours = (max((run["speed"], workers) for workers, run in side.items()) for side in runs)
@@ -70,16 +72,23 @@ def speed(folder: Path, worker_counts: list[int]) -> None:
 
 
 def start(folder: Path) -> None:
-    print(
-        "| Records | File, MB | First batch, s | Private MB | A worker's, by fifth of the epoch |\n" + "|---" * 5 + "|"
-    )
+    print("| Records | File, MB | First batch, s | Private MB |\n" + "|---" * 4 + "|")
     for count in (100_000, 1_000_000):
         write_mix(data := folder / f"{count}.jsonl", count)
-        _run("time_start", str(data), False)  # builds the table
-        runs = [_run("time_start", str(data), False) for _ in range(3)]
-        seconds, main = (statistics.median(run[key] for run in runs) for key in ("seconds", "main"))
-        workers = ", ".join(f"{size:.0f}" for size in _run("time_start", str(data), True)["workers"])
-        print(f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {seconds:.2f} | {main:,.0f} | {workers} |", flush=True)
+        _, *runs = (_run("time_start", str(data)) for _ in range(4))  # the first builds the table
+        seconds, private = (statistics.median(run[key] for run in runs) for key in ("seconds", "private"))
+        print(f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {seconds:.2f} | {private:,.0f} |", flush=True)
+
+
+def memory(folder: Path) -> None:
+    write_mix(data := folder / "epoch.jsonl", 1_000_000, {"text": 0.98, "photo": 0.02})
+    sizes = _run("watch_workers", str(data))["sizes"]
+    print("The larger worker's private MB after each tenth of an epoch:", ", ".join(f"{size:.0f}" for size in sizes))
+
+
+def _loader(processor: vd.Processor, data: str, world_size: int) -> vd.Loader:
+    dataset = vd.ConversationDataset(data, processor, overflow="truncate", cache_dir=Path(data).with_name("cache"))
+    return vd.Loader(dataset, max_tokens=8192, num_workers=2, rank=0, world_size=world_size)
 
 
 def _private_mb(process: psutil.Process) -> float:
@@ -94,12 +103,12 @@ def _run(*task: object) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["speed", "start"])
+    parser.add_argument("parts", nargs="*", default=["speed", "start", "memory"])
     parser.add_argument("--workers", nargs="+", type=int, default=[0, psutil.cpu_count(), psutil.cpu_count() + 1])
     parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.task:
-        tasks = {task.__name__: task for task in (time_hf, time_index, time_start)}
+        tasks = {task.__name__: task for task in (time_hf, time_index, time_start, watch_workers)}
         print(json.dumps(tasks[arguments.task[0]](*arguments.task[1:])))
         return
     with tempfile.TemporaryDirectory() as folder:
@@ -107,6 +116,8 @@ def main() -> None:
             speed(Path(folder), arguments.workers)
         if "start" in arguments.parts:
             start(Path(folder))
+        if "memory" in arguments.parts:
+            memory(Path(folder))
 
 
 if __name__ == "__main__":

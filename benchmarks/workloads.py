@@ -47,10 +47,11 @@ def assets() -> Path:
     return Path(os.environ["VLM_DATA_ASSETS"]).absolute()
 
 
-def write_mix(path: Path, count: int, only: str | None = None) -> list[str]:
-    """Conversations of every kind in `MIX`, or of one, with long-tailed lengths. Returns each one's kind."""
+def write_mix(path: Path, count: int, shares: dict[str, float] | None = None) -> list[str]:
+    """Conversations of the kinds in `MIX`, with long-tailed lengths. Returns each one's kind."""
     chance, sentences = random.Random(0), _sentences()
-    kinds = [only] * count if only else chance.choices(list(MIX), [share for share, *_ in MIX.values()], k=count)
+    shares = shares or {kind: share for kind, (share, *_) in MIX.items()}
+    kinds = chance.choices(list(shares), list(shares.values()), k=count)
     files = {name: sorted((assets() / "data/images" / name).iterdir()) for _, name, *_ in MIX.values() if name}
 
     def passage(median: int) -> dict[str, str]:

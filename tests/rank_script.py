@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from transformers import AutoModelForImageTextToText
 
 import vlm_data as vd
+from vlm_data import meeting
 from vlm_data.index import build
 
 checkpoint, data, folder = map(Path, sys.argv[1:])
@@ -134,6 +135,14 @@ def check_shared_indexing():
 
 def check_waiting_for_a_slow_node():
     assert gathered(slow_index(folder / f"node{rank}", 0.5)) == [0, 8]
+
+
+def check_a_store_that_outlived_a_restart():
+    for seed in (0, 1):
+        meeting._meetings.clear()
+        distributed.barrier()
+        time.sleep(0.2 * (rank == seed))
+        assert len(vd.Loader(dataset, max_tokens=280, seed=seed)) > 0
 
 
 def check_differing_ranks_all_stop():

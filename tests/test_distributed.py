@@ -28,6 +28,7 @@ def run(demo, mixed_file, tmp_path_factory):
         "groups",
         "shared_indexing",
         "waiting_for_a_slow_node",
+        "a_store_that_outlived_a_restart",
         "differing_ranks_all_stop",
     ],
 )

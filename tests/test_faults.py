@@ -75,6 +75,15 @@ def test_the_run_stops_past_the_error_budget(from_file, load):
     assert len(records_in(load(from_file(*[GOOD, GOOD, MISSING] * 20, on_error="skip", error_budget=0.6)))) == 40
 
 
+@pytest.mark.parametrize(
+    "options", [{"max_tokens": 200, "rank": 0, "world_size": 8}, {"batch_size": 32, "shuffle": False}]
+)
+def test_a_run_of_bad_records_within_the_budget_does_not_stop_the_run(from_file, options):
+    dataset = from_file(*[MISSING] * 30, *[GOOD] * 4000, on_error="skip")
+    batches = list(vd.Loader(dataset, num_workers=0, **options))
+    assert max(len(batch.skipped) for batch in batches) == (1 if "max_tokens" in options else 30)
+
+
 def test_a_killed_worker_gives_an_error_and_the_next_pass_works(mixed):
     before = set(multiprocessing.active_children())
     loader = vd.Loader(mixed, batch_size=1, num_workers=2)

@@ -6,9 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import datasets
 import pytest
 from PIL import Image, ImageFile
-from support import chat, noise, records_in, supervised, write_jsonl, write_mixed
+from support import chat, encoded, noise, records_in, supervised, write_jsonl, write_mixed
 from torch.utils.data import Subset
 from typer.testing import CliRunner
 
@@ -144,8 +145,9 @@ def test_a_passing_error_does_not_stay_in_the_table(tiny, pictures, monkeypatch)
         rest = records_in(batches)
         assert sorted(records_in([first]) + rest) == [0, 1, 3, 4, 5]
     assert sorted(records_in(make())) == [0, 1, 2, 3, 4, 5]
-    (resumed := make()).load_state_dict(state)  # it keeps the table that its position points into
+    (resumed := make()).load_state_dict(state)  # its epoch ends on the table that the position points into
     assert [record for record in records_in(resumed) if record != 2] == rest
+    assert sorted(records_in(resumed)) == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_bad_record_outside_a_subset_does_not_matter(tiny, pictures):
@@ -162,9 +164,8 @@ def test_media_changed_between_runs_are_indexed_again(tiny, pictures, tmp_path):
     noise(280, 280).save(pictures.parent / "3.png")
     batches = list(make())
     assert sorted(records_in(batches)) == list(range(6)) and not any(batch.fitted for batch in batches)
-    (elsewhere := make(cache_dir=tmp_path / "empty")).load_state_dict(before.state_dict())
     with pytest.raises(ValueError, match="media files differ"):
-        list(elsewhere)
+        make(cache_dir=tmp_path / "empty").load_state_dict(before.state_dict())
 
 
 @pytest.mark.parametrize("max_patches", [None, 128])
@@ -180,6 +181,23 @@ def test_media_changed_during_a_run_never_break_a_rows_limit(tiny, pictures, max
     noise(252, 252).save(pictures.parent / "3.png")
     with pytest.raises(vd.DataError, match=r"train\.jsonl:4: .*vlm-data index --rebuild"):
         list(loader)
+
+
+def test_a_hugging_face_dataset_is_indexed_undecoded_and_known_by_its_content(tiny, tmp_path, monkeypatch):
+    whole = encoded(noise(90, 90), "JPEG")
+    rows = [{"messages": chat("Q", "A"), "images": [{"bytes": content}]} for content in (whole, whole[:2000], whole)]
+    first = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
+    first.save_to_disk(tmp_path / "copy")
+    copy, other = datasets.load_from_disk(tmp_path / "copy"), first.map(lambda _: {"messages": chat("Q", "B")})
+    loaders = [
+        vd.Loader(vd.ConversationDataset(data, tiny, on_error="skip"), max_tokens=99, num_workers=0)
+        for data in (first, copy, other)
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageFile.ImageFile, "load", None)
+        assert loaders[0].state_dict() == loaders[1].state_dict() != loaders[2].state_dict()
+    assert sorted(records_in(loaders[1])) == [0, 2]
+    assert isinstance(first[0]["images"][0], Image.Image)  # the user's own object is left as it was
 
 
 def test_an_unwritable_cache_says_what_to_change(tiny, pictures):

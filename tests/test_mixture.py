@@ -54,6 +54,13 @@ def test_token_weights_give_token_shares_that_are_logged_and_read_back(text, cap
     assert f"Epoch 0, source 1: {samples[1]} samples" in caplog.text
 
 
+def test_token_weights_count_samples_as_they_are_fitted(tiny, text):
+    chats = vd.ConversationDataset([{"messages": chat("Q", "A", "Q", "red " * 500)}] * 100, tiny, max_length=400)
+    assert vd.Loader(vd.Mixture([chats, text(100)], [1, 1], by="tokens"), max_tokens=500).mix[0].token_share == (
+        pytest.approx(0.5, abs=0.01)
+    )
+
+
 def test_each_source_keeps_its_own_pixel_limit(tiny):
     records = [{"messages": chat((noise(280, 280), "Q"), "A")}] * 2
     small = tiny.with_settings(max_pixels=4 * 28 * 28)

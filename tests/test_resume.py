@@ -1,8 +1,10 @@
+import copy
 import json
 import shutil
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 from support import all_ranks, assert_same_batch, records_in, write_mixed
 from torchvision.transforms import ColorJitter
@@ -99,10 +101,23 @@ def test_nothing_before_the_position_is_decoded(mixed_file, tiny):
 def test_a_state_serves_a_copy_of_the_data_with_an_empty_cache(mixed, mixed_file, tmp_path, tiny):
     loader = vd.Loader(mixed, max_tokens=400, num_workers=0)
     next(batches := iter(loader))
-    copy = shutil.copytree(mixed_file.parent, tmp_path / "copy", copy_function=shutil.copyfile) / mixed_file.name
-    other = vd.Loader(vd.ConversationDataset(copy, tiny, cache_dir=tmp_path / "empty"), max_tokens=400, num_workers=0)
+    moved = shutil.copytree(mixed_file.parent, tmp_path / "copy", copy_function=shutil.copyfile) / mixed_file.name
+    other = vd.Loader(vd.ConversationDataset(moved, tiny, cache_dir=tmp_path / "empty"), max_tokens=400, num_workers=0)
     other.load_state_dict(saved(loader))
     assert records_in(other) == records_in(batches)
+
+
+def test_numpy_numbers_a_copied_loader_and_weights_in_other_units_resume(mixed):
+    def make(weights, number):
+        return vd.Loader(vd.Mixture([mixed] * 2, weights), max_tokens=number(400), rank=number(0), world_size=number(2))
+
+    next(batches := iter(loader := make(np.array([1, 3]), np.int64)))
+    others = [copy.deepcopy(loader), make([0.25, 0.75], int)]
+    for other in others:
+        other.load_state_dict(saved(loader))
+    assert records_in(others[0]) == records_in(others[1]) == records_in(batches)
+    with pytest.raises(ValueError, match=r"weights\[0\] is 0\.25 there and 0\.5 here"):
+        make([1, 1], int).load_state_dict(saved(loader))
 
 
 def test_a_state_from_other_data_or_settings_is_refused_by_name(mixed, mixed_file, tmp_path, tiny):

@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 from collections import Counter
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,7 +41,7 @@ class ConversationDataset(Dataset[Sample]):
             cut the first answer; "error" does neither. What still does not fit is a `DataError`.
         min_media_fraction: the least share of its tokens that an image is shrunk to.
         on_error: "raise" a `DataError` for a bad sample, or "skip" and log it.
-        error_budget: the share of samples that may be skipped before the run stops. Ten always may.
+        error_budget: the share of samples that may be skipped before the run stops. Ten more always may.
         augment: from an upright RGB PIL image to another. Its result is resized to the size planned for the original.
         cache_dir: where cost tables are kept. Default: `vlm_data` in the user's cache folder.
     """
@@ -88,6 +88,7 @@ class ConversationDataset(Dataset[Sample]):
     def media_folders(self) -> list[Path]:
         return self._records.folders if self._media_root is None else [self._media_root]
 
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides the samples before they are fitted, apart from the media files. It holds no path."""
         return {"records": len(self), "data": self._records.digest(), **self.processor.identity()}
@@ -152,11 +153,14 @@ def as_source(dataset: object, name: int | str) -> ConversationDataset:
         source._records = SelectedRecords(source._records, dataset.indices)
         return source
     if not isinstance(dataset, ConversationDataset):
-        raise TypeError(f"A source must be a ConversationDataset or a Subset of one, not {type(dataset).__name__}.")
+        raise TypeError(
+            f"Give a ConversationDataset or a Subset of one, not {type(dataset).__name__}. Mixture joins several."
+        )
     if type(dataset).__getitem__ is not ConversationDataset.__getitem__:
         raise TypeError(
             f"Loader would not call the __getitem__ of {type(dataset).__name__}. Change the records instead."
         )
     source = copy.copy(dataset)
     source._source = name
+    vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
     return source

@@ -11,9 +11,14 @@ _ALWAYS_ALLOWED = 10
 
 
 class ErrorBudget:
-    """A share of what this process has read, so that ranks and workers need not compare counts."""
+    """A share of what this process has read, so that ranks and workers need not compare counts.
 
-    def __init__(self) -> None:
+    Attributes:
+        advance: allowed from the start, since bad records may come in a run.
+    """
+
+    def __init__(self, advance: float = 0) -> None:
+        self.advance = advance
         self._allowed = 0.0
         self._bad: set[Origin | None] = set()
 
@@ -24,7 +29,7 @@ class ErrorBudget:
             if error.origin in self._bad:
                 continue
             self._bad.add(error.origin)
-            if len(self._bad) > max(_ALWAYS_ALLOWED, self._allowed):
+            if len(self._bad) > _ALWAYS_ALLOWED + max(self.advance, self._allowed):
                 raise DataError(
                     f"{error.cause} That makes {len(self._bad):,} bad records, which is over the error budget. "
                     "Mend the data, or raise the dataset's error_budget.",

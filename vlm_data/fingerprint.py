@@ -1,7 +1,7 @@
 """Short digests of data and settings, and saying how two sets of settings differ."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -29,8 +29,15 @@ def digest_of(values: Iterable[Any]) -> str:
 
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
     """Empty if there are none."""
-    names = [name for name in {**theirs, **ours} if theirs.get(name) != ours.get(name)]
-    return "; ".join(f"{name} is {theirs.get(name)!r:.120} there and {ours.get(name)!r:.120} here" for name in names)
+    found = []
+    for name in {**theirs, **ours}:
+        there, here = theirs.get(name), ours.get(name)
+        if there != here:
+            if isinstance(there, list) and isinstance(here, list) and len(there) == len(here):
+                place = next(place for place in range(len(here)) if there[place] != here[place])
+                name, there, here = f"{name}[{place}]", there[place], here[place]
+            found.append(f"{name} is {there!r:.120} there and {here!r:.120} here")
+    return "; ".join(found)
 
 
 def _stand_in(value: Any) -> Any:
@@ -41,4 +48,8 @@ def _stand_in(value: Any) -> Any:
         return value.size
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return tuple(value.shape) if value.ndim > 1 else value.tolist()
-    return dict(value) if isinstance(value, Mapping) else type(value).__name__
+    if isinstance(value, str):  # a subclass, such as NumPy's
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Sequence) else type(value).__name__

@@ -17,10 +17,10 @@ from vlm_data.faults import ErrorBudget
 from vlm_data.fingerprint import differences
 from vlm_data.meeting import Meeting
 from vlm_data.mixture import Mixture, Share, Source
-from vlm_data.planner import Batching, Leg, Plan, Planner
+from vlm_data.planner import Batching, Plan, Planner
 from vlm_data.pool import Workers, default_workers, mapped
 from vlm_data.ranks import Group, Ranks, has_group, resolve_ranks
-from vlm_data.state import State
+from vlm_data.state import Leg, State
 from vlm_data.workers import Drafter, Orders
 
 logger = logging.getLogger("vlm_data")
@@ -88,12 +88,13 @@ class Loader:
         self._planner = Planner(self._mixture, self._batching, self._workers)
         self._pad_rows, self._device, self._dtype = pad_rows, torch.device(device), dtype
         self._given_ranks = rank, world_size, group
-        self._orders, self._budget = Orders(), ErrorBudget()
+        self._orders, self._budget = Orders(is_packed=max_tokens is not None), ErrorBudget()
         self._pool: tuple[Drafter, Iterable[Draft | DataError]] | None = None
         self._ranks: Ranks | None = None
         self._epoch, self._is_restored, self._passes = 0, False, 0
         self._legs: list[Leg] = []
-        if has_group() and self._resolve_ranks().world_size > 1:
+        self._epoch_planner: Planner | None = None  # for a restored epoch, whose tables may be older
+        if has_group() and resolve_ranks(*self._given_ranks).world_size > 1:
             self._start()  # all ranks are here now, which is not so where a script prints len(loader) on one
 
     @property
@@ -109,48 +110,46 @@ class Loader:
     @property
     def mix(self) -> dict[int | str, Share]:
         """Each source's part of this epoch."""
-        return self._planner.mix(self._epoch, self._start().world_size)
+        world_size = self._start().world_size
+        return self._current_planner.mix(self._epoch, world_size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Never goes back behind a restored position, since trainers call this with their own count on resuming."""
+        """An earlier epoch is ignored while a restored position holds: trainers call this as they resume."""
         if epoch > self._epoch or (0 <= epoch < self._epoch and not self._is_restored):
-            self._epoch, self._legs, self._is_restored = operator.index(epoch), [], False
+            self._enter_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is plain JSON, and the same on all ranks."""
         self._start()
-        settings, tables = self._planner.identity(), self._planner.tables
-        legs: list[tuple[int, int]] = [*self._legs]
-        return State(
-            epoch=self._epoch, legs=legs, accumulate=self.accumulate, settings=settings, tables=tables
-        ).as_json()
+        planner = self._current_planner
+        return State(self._epoch, self._legs, self.accumulate, planner.identity(), planner.tables).as_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position, at any world size and worker count."""
         saved = State.read(state, self._planner.identity())
-        legs = [Leg(*leg) for leg in saved.legs]
-        if saved.accumulate != self.accumulate and _split(legs, self._resolve_ranks().world_size)[1] % self.accumulate:
+        world_size = self._start().world_size
+        if saved.accumulate != self.accumulate and _going_on(saved.legs, world_size)[-1].steps % self.accumulate:
             raise ValueError(f"accumulate is {saved.accumulate} there and {self.accumulate} here, which cuts a window.")
-        self._planner.require_tables(saved.tables)
-        self._epoch, self._legs, self._is_restored = saved.epoch, legs, True
+        self._epoch_planner = self._planner.with_tables(saved.tables, world_size) if saved.legs else None
+        self._epoch, self._legs, self._is_restored = saved.epoch, saved.legs, True
         self._passes += 1
 
     def __len__(self) -> int:
-        """The same in every epoch, except one that was begun at another world size."""
+        """The same in every epoch, except one that was begun at another world size or on other tables."""
         world_size = self._start().world_size
-        earlier, _ = _split(self._legs, world_size)
+        *earlier, _ = legs = _going_on(self._legs, world_size)
         if not earlier:
-            return self._planner.steps(world_size)
-        return sum(leg.steps for leg in earlier) + self._planner.plan(self._epoch, earlier, world_size).steps
+            return self._current_planner.steps(world_size)
+        return sum(leg.steps for leg in earlier) + self._current_planner.plan(self._epoch, legs).steps
 
     def __iter__(self) -> Iterator[Batch]:
         rank, world_size, _ = self._start()
         self._passes += 1
         this_pass, epoch = self._passes, self._epoch
-        earlier, first_step = _split(self._legs if self._is_restored else [], world_size)
-        plan = self._planner.plan(epoch, earlier, world_size)
-        if first_step >= plan.steps:
-            raise ValueError(f"The saved state has taken {first_step} steps of {plan.steps}, so it is damaged.")
+        *earlier, (_, first_step) = legs = _going_on(self._legs if self._is_restored else [], world_size)
+        plan = self._current_planner.plan(epoch, legs)
+        plan.slots_after(first_step)  # refuses a position past the end
+        self._budget.advance = self._current_planner.errors_in_advance(world_size)
         if len(self._mixture.sources) > 1 and rank == 0:
             for name, share in self.mix.items():
                 logger.info("Epoch %d, source %r: %s.", epoch, name, share)
@@ -163,37 +162,48 @@ class Loader:
             batch.ends_window = step % self.accumulate == 0 or step == plan.steps
             self._legs, self._is_restored = [*earlier, Leg(world_size, step)], False
             if step == plan.steps:
-                self._epoch, self._legs = epoch + 1, []  # now, since trainers stop at len() and never come back
+                self._enter_epoch(epoch + 1)  # now, since trainers stop at len() and never come back
                 yield batch
                 return
             yield batch
             if self._passes != this_pass or self._epoch != epoch:
                 raise RuntimeError("A newer pass, epoch or state has taken over this Loader. Call iter() again.")
 
-    def _resolve_ranks(self) -> Ranks:
-        return resolve_ranks(*self._given_ranks)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pool": None}
+
+    @property
+    def _current_planner(self) -> Planner:
+        return self._epoch_planner or self._planner
+
+    def _enter_epoch(self, epoch: int) -> None:
+        self._epoch, self._legs, self._is_restored, self._epoch_planner = epoch, [], False, None
 
     def _start(self) -> Ranks:
-        """Worked out at each use, since a Loader may be made before torch.distributed starts."""
-        ranks, planner = self._resolve_ranks(), self._planner
-        if ranks != self._ranks and len(ranks.members) > 1:
-            with Meeting(ranks) as meeting:
-                settings = planner.identity() | {"accumulate": self.accumulate}
-                if found := differences(meeting.first_ranks("settings", settings), settings):
-                    raise ValueError(f"Rank 0 has other data or settings than rank {ranks.rank}: {found}.")
-                planner.costs(ranks.world_size)
-                planner.require_tables(meeting.first_ranks("tables", planner.tables))
-                planner.costs(ranks.world_size)
-        planner.costs(ranks.world_size)
+        """Open the tables. Ranks are read at each use, since a Loader may be made before torch.distributed starts."""
+        ranks = resolve_ranks(*self._given_ranks)
         if ranks != self._ranks:
+            if len(ranks.members) > 1:
+                self._meet(ranks)
+            else:
+                self._planner.costs(ranks.world_size)
             self._ranks, self._pool = ranks, None
         return ranks
+
+    def _meet(self, ranks: Ranks) -> None:
+        with Meeting(ranks) as meeting:
+            settings = self._planner.identity() | {"accumulate": self.accumulate}
+            if found := differences(meeting.first_ranks("settings", settings), settings):
+                raise ValueError(f"Rank 0 has other data or settings than rank {ranks.rank}: {found}.")
+            self._planner.costs(ranks.world_size)
+            # A flaky record can leave two versions in a shared cache. Rank 0's counts, if this rank has it.
+            tables = meeting.first_ranks("tables", self._planner.tables)
+            self._planner = self._planner.with_tables(tables, ranks.world_size)
 
     def _drafts(self, plan: Plan, rank: int, epoch: int, first_step: int) -> Iterator[Draft | DataError]:
         """This rank's drafts, each told what its loss is divided by."""
         drafter, drafts = self._pool = self._pool or self._make_pool(plan.world_size)
-        vars(self._orders).update(plan=plan, rank=rank, epoch=epoch, first_step=first_step)
-        self._orders.is_packed = self._batching.max_tokens is not None
+        self._orders.start(plan, rank, epoch, first_step)
         window = plan.world_size * self.accumulate
         supervised = 0
         try:
@@ -218,11 +228,11 @@ class Loader:
     def _make_pool(self, world_size: int) -> tuple[Drafter, Iterable[Draft | DataError]]:
         room, dummy_media = self._planner.room(world_size), self._batching.has_dummy(world_size)
         drafter = Drafter(self._mixture, room, dummy_media, self._pad_rows, self._batching.seed)
-        workers = self._workers.at_most(self._planner.steps(world_size))
+        workers = self._workers.at_most(self._current_planner.steps(world_size))
         options = {"persistent_workers": workers.number > 0, "pin_memory": self._device.type == "cuda"}
         return drafter, mapped(drafter, self._orders, workers, **options)
 
 
-def _split(legs: list[Leg], world_size: int) -> tuple[list[Leg], int]:
-    """The legs that are over, and the steps taken in the one that goes on at `world_size`."""
-    return (legs[:-1], legs[-1].steps) if legs and legs[-1].world_size == world_size else (legs, 0)
+def _going_on(legs: list[Leg], world_size: int) -> list[Leg]:
+    """With a new last leg, unless the last is at `world_size`."""
+    return legs if legs and legs[-1].world_size == world_size else [*legs, Leg(world_size, 0)]

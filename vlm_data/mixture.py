@@ -46,6 +46,8 @@ class Mixture:
         by: Literal["samples", "tokens"] = "samples",
         epoch_size: int | None = None,
     ) -> None:
+        if not isinstance(datasets, Sequence | Mapping):
+            raise TypeError(f"Mixture takes a list or dict of datasets, not {type(datasets).__name__}.")
         named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
         self.sources: dict[int | str, ConversationDataset] = {name: as_source(data, name) for name, data in named}
         self.sizes = [len(source) for source in self.sources.values()]
@@ -90,4 +92,4 @@ class Mixture:
         shares = [float(weight) for weight in weights]
         if len(shares) != len(self.sizes) or not all(0 <= share < math.inf for share in shares) or not any(shares):
             raise ValueError(f"weights must be {len(self.sizes)} numbers, none negative and not all 0; got {shares}.")
-        return shares
+        return [round(share / sum(shares), 12) for share in shares]  # the same in any unit

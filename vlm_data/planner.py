@@ -21,6 +21,7 @@ from vlm_data.schedule import Schedule
 from vlm_data.schedule.arrays import Batches, Costs, Integers
 from vlm_data.schedule.draw import Draw
 from vlm_data.schedule.packing import Room
+from vlm_data.state import Leg
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,6 @@ class Batching:
         return world_size > 1 if self.dummy_media is None else self.dummy_media
 
 
-class Leg(NamedTuple):
-    """A stretch of an epoch at one world size."""
-
-    world_size: int
-    steps: int
-
-
 class Plan(NamedTuple):
     """The batches of a leg, for all its ranks."""
 
@@ -72,6 +66,11 @@ class Plan(NamedTuple):
         """Of a run of batches."""
         return self.batches.samples[self.batches.bounds[start] : self.batches.bounds[min(stop, self.batches.total)]]
 
+    def slots_after(self, steps: int) -> Integers:
+        if steps >= self.steps:
+            raise ValueError(f"The saved state has taken {steps} steps of {self.steps}, so it is damaged.")
+        return self.slots(steps * self.world_size, self.batches.total)
+
     def records_in(self, slots: Integers) -> Integers:
         return slots if self.records is None else self.records[slots]
 
@@ -86,21 +85,19 @@ def row_limit(dataset: ConversationDataset, room: Room | None) -> LengthLimit:
 
 class Planner:
     def __init__(self, mixture: Mixture, batching: Batching, workers: Workers) -> None:
-        self._mixture, self._batching = mixture, batching
+        self._mixture, self._batching, self._workers = mixture, batching, workers
         self._sources = list(mixture.sources.values())
         self._indexes = [Index(source, workers) for source in self._sources]
-        self._forget()
+        self._costs: dict[Room | None, Costs] = {}
+        self._schedules: dict[int, Schedule] = {}
+        self._last_plan: dict[tuple[object, ...], Plan] = {}
 
     def identity(self) -> dict[str, Any]:
         """What decides the plans, besides tables and world size, as JSON. Where sources differ, it lists them."""
-        by_source = [
-            index.identity
-            | {name: getattr(source.limit, name) for name in ("max_length", "overflow", "min_media_fraction")}
-            for source, index in zip(self._sources, self._indexes, strict=True)
-        ]
-        settings = asdict(self._batching) | {
-            name: getattr(self._mixture, name) for name in ("weights", "by", "epoch_size")
-        }
+        settings = asdict(self._batching)
+        settings |= {name: getattr(self._mixture, name) for name in ("weights", "by", "epoch_size")}
+        limits = ("max_length", "overflow", "min_media_fraction")
+        by_source = [data.identity | {name: getattr(data.limit, name) for name in limits} for data in self._sources]
         for name, first in by_source[0].items():
             values = [source[name] for source in by_source]
             settings[name] = first if values.count(first) == len(values) else values
@@ -111,11 +108,15 @@ class Planner:
         """The digests of each source's cost tables."""
         return [dict(index.digests) for index in self._indexes]
 
-    def require_tables(self, tables: Sequence[Mapping[str, str]]) -> None:
-        if tables != self.tables:
-            for index, digests in zip(self._indexes, tables, strict=True):
-                index.require(digests)
-            self._forget()
+    def with_tables(self, tables: Sequence[Mapping[str, str]], world_size: int) -> "Planner":
+        """A planner on the tables that a saved state or another rank names, which is this one if they are its own."""
+        pairs = zip(self.tables, tables, strict=True)
+        agrees = all(ours.get(name, digest) == digest for ours, theirs in pairs for name, digest in theirs.items())
+        planner = self if agrees else Planner(self._mixture, self._batching, self._workers)
+        for index, digests in zip(planner._indexes, tables, strict=True):
+            index.digests.update(digests)
+        planner.costs(world_size)
+        return planner
 
     def room(self, world_size: int) -> Room | None:
         if self._batching.max_tokens is None:
@@ -133,29 +134,30 @@ class Planner:
         batching = self._batching
         if world_size == 1 and batching.batch_size and not batching.group_by_length and not self._mixture.weighs_tokens:
             return None
-        if world_size not in self._costs:
-            room = self.room(world_size)
-            pairs = zip(self._sources, self._indexes, strict=True)
-            self._costs[world_size] = _joined([index.costs(row_limit(source, room)) for source, index in pairs])
-        return self._costs[world_size]
+        self._draw  # noqa: B018 (it may need a table of its own)
+        return self._fitted_costs(self.room(world_size))
+
+    def errors_in_advance(self, world_size: int) -> float:
+        """A rank's share of the error budget, and the bad records that indexing has already let pass."""
+        costs = self.costs(world_size)
+        known = 0 if costs is None else len(costs) - np.count_nonzero(costs["tokens"])
+        return known + sum((source.error_budget or 0) * len(source) for source in self._sources) / world_size
 
     def steps(self, world_size: int) -> int:
         return self._schedule(world_size).steps
 
-    def plan(self, epoch: int, earlier: Sequence[Leg], world_size: int) -> Plan:
-        """What `earlier` legs have left of an epoch. They are planned again to learn what that is."""
-        key = (epoch, *earlier, world_size)
+    def plan(self, epoch: int, legs: Sequence[Leg]) -> Plan:
+        """The plan of the last leg. The earlier ones are planned again, to learn what they left."""
+        key = (epoch, *legs[:-1], legs[-1].world_size)
         if key not in self._last_plan:
             self._last_plan.clear()
             records, left = self._draw.records(epoch), None
-            for ranks, steps in [*earlier, Leg(world_size, 0)]:
-                schedule, costs = self._schedule(ranks), self.costs(ranks)
+            for world_size, steps in legs:
+                schedule, costs = self._schedule(world_size), self.costs(world_size)
                 costs = costs if costs is None or records is None else costs.take(records)
                 batches = schedule.plan(epoch, costs) if left is None else schedule.plan_rest(left, epoch, costs)
-                plan = Plan(batches, ranks, records, costs)
-                if steps >= plan.steps:
-                    raise ValueError(f"The saved state has taken {steps} steps of {plan.steps}, so it is damaged.")
-                left = plan.slots(steps * ranks, batches.total)
+                plan = Plan(batches, world_size, records, costs)
+                left = plan.slots_after(steps)
             self._last_plan[key] = plan
             release_freed_memory()
         return self._last_plan[key]
@@ -164,29 +166,32 @@ class Planner:
         token_shares: list[float | None] = [None] * len(self._counts)
         if (costs := self.costs(world_size)) is not None:
             records = self._draw.records(epoch)
-            tokens = costs["tokens"] if records is None else costs["tokens"][records]
-            sums = [int(part.sum(dtype=np.int64)) for part in np.split(tokens, np.cumsum(self._counts[:-1], dtype=int))]
+            sums = _sums(costs["tokens"] if records is None else costs["tokens"][records], self._counts)
             token_shares = [total / max(sum(sums), 1) for total in sums]
         sources = zip(self._mixture.sources, self._mixture.sizes, self._counts, token_shares, strict=True)
         return {
             name: Share(count, count / size, count / len(self._mixture), share) for name, size, count, share in sources
         }
 
+    def _fitted_costs(self, room: Room | None) -> Costs:
+        if room not in self._costs:
+            pairs = zip(self._sources, self._indexes, strict=True)
+            tables = [index.costs(row_limit(source, room)) for source, index in pairs]
+            self._costs[room] = tables[0] if len(tables) == 1 else np.concatenate(tables)  # one stays memory-mapped
+        return self._costs[room]
+
     @cached_property
     def _counts(self) -> list[int]:
-        """From whole samples, as is the draw: what is drawn must not depend on the world size."""
+        """From one rank's costs, as is the draw: what is drawn must not depend on the world size."""
         if not self._mixture.weighs_tokens:
             return self._mixture.counts(None)
-        means = []
-        for source, index in zip(self._sources, self._indexes, strict=True):
-            tokens = index.costs()["tokens"].clip(max=min(source.max_length, self._batching.max_tokens or 2**31 - 1))
-            means.append(int(tokens.sum(dtype=np.int64)) / len(tokens))
-        return self._mixture.counts(means)
+        sums = _sums(self._fitted_costs(self.room(1))["tokens"], self._mixture.sizes)
+        return self._mixture.counts([total / size for total, size in zip(sums, self._mixture.sizes, strict=True)])
 
     @cached_property
     def _draw(self) -> Draw:
         by_length = self._counts != self._mixture.sizes and (self._batching.max_tokens or self._mixture.weighs_tokens)
-        costs = _joined([index.costs() for index in self._indexes]) if by_length else None
+        costs = self._fitted_costs(self.room(1)) if by_length else None
         return Draw(self._mixture.sizes, self._counts, self._batching.seed, costs)
 
     def _schedule(self, world_size: int) -> Schedule:
@@ -203,14 +208,6 @@ class Planner:
             )
         return self._schedules[world_size]
 
-    def _forget(self) -> None:
-        self._costs: dict[int, Costs] = {}
-        self._schedules: dict[int, Schedule] = {}
-        self._last_plan: dict[tuple[object, ...], Plan] = {}
-        for name in ("_counts", "_draw"):
-            vars(self).pop(name, None)
 
-
-def _joined(tables: list[Costs]) -> Costs:
-    """One table stays memory-mapped."""
-    return tables[0] if len(tables) == 1 else np.concatenate(tables)
+def _sums(values: Integers, lengths: Sequence[int]) -> list[int]:
+    return [int(part.sum(dtype=np.int64)) for part in np.split(values, np.cumsum(lengths)[:-1])]

@@ -1,5 +1,6 @@
 """This process's place in a run: from torch.distributed or, before that starts, from the launcher's environment."""
 
+import operator
 import os
 import re
 from typing import NamedTuple, TypeAlias
@@ -44,6 +45,7 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: "Group | None
             )
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
+    rank, world_size = operator.index(rank), operator.index(world_size)
     is_whole_run = has_group() and (rank, world_size) == (distributed.get_rank(), distributed.get_world_size())
     return Ranks(rank, world_size, tuple(range(world_size)) if is_whole_run else ())
 

@@ -1,7 +1,7 @@
 """A Loader's saved position. It names no rank and no path, so one copy serves every rank, on any machine."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -14,13 +14,20 @@ _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
 
 
-class State(msgspec.Struct, kw_only=True):
-    version: int = VERSION
+class Leg(NamedTuple):
+    """A stretch of an epoch at one world size."""
+
+    world_size: _Positive
+    steps: _Positive
+
+
+class State(msgspec.Struct):
     epoch: _Count
-    legs: list[tuple[_Positive, _Positive]]  # the world sizes that this epoch has run at, and the steps of each
+    legs: list[Leg]
     accumulate: _Positive
     settings: dict[str, Any]
     tables: list[dict[str, _Digest]]
+    version: int = VERSION
 
     def as_json(self) -> dict[str, Any]:
         return dict(msgspec.json.decode(msgspec.json.encode(self)))

@@ -27,19 +27,19 @@ class Order(NamedTuple):
 
 
 class Orders:
-    """A rank's part of a plan. It outlives a pass, as the workers do, so each pass sets its fields."""
+    """A rank's part of a plan. It outlives a pass, as the workers do, so each pass starts it anew."""
 
-    plan: Plan
-    rank: int
-    epoch: int
-    first_step: int
-    is_packed: bool
+    def __init__(self, is_packed: bool) -> None:
+        self._is_packed = is_packed
+
+    def start(self, plan: Plan, rank: int, epoch: int, step: int) -> None:
+        self._pass = plan, epoch, step * plan.world_size + rank
 
     def __iter__(self) -> Iterator[Order]:
-        plan, epoch = self.plan, self.epoch
-        for number in range(self.first_step * plan.world_size + self.rank, plan.batches.total, plan.world_size):
+        plan, epoch, first = self._pass
+        for number in range(first, plan.batches.total, plan.world_size):
             slots = plan.slots(number, number + 1)
-            planned = plan.costs[slots].tolist() if self.is_packed and plan.costs is not None else []
+            planned = plan.costs[slots].tolist() if self._is_packed and plan.costs is not None else []
             yield Order(epoch, slots.tolist(), plan.records_in(slots).tolist(), planned)
 
 

@@ -4,9 +4,7 @@ A dataset has one table of whole samples. Where a limit cuts into some, a second
 so another row size or world size costs little.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from importlib.metadata import version
 
 import numpy as np
@@ -35,17 +33,7 @@ class Index:
         self.digests: dict[str, str] = {}
         self._dataset, self._workers, self._rebuild = dataset, workers, rebuild
         self._tables: dict[str, Table] = {}
-        self._budget = ErrorBudget()
-        self._budget.spend([], (dataset.error_budget or 0) * len(dataset))
-
-    @cached_property
-    def identity(self) -> dict[str, object]:
-        return self._dataset.identity()
-
-    def require(self, digests: Mapping[str, str]) -> None:
-        """Use the tables that a saved state or another rank names."""
-        self.digests = dict(digests)
-        self._tables = {name: table for name, table in self._tables.items() if digests.get(name) == table.digest}
+        self._budget = ErrorBudget((dataset.error_budget or 0) * len(dataset))
 
     def costs(self, limit: LengthLimit | None = None) -> Costs:
         whole = self._table("whole", Job(self._dataset, None, range(len(self._dataset)), self._workers), None)
@@ -60,7 +48,7 @@ class Index:
     def _table(self, name: str, job: Job, whole: Table | None) -> Table:
         if name not in self._tables:
             key = digest_of(
-                [version("vlm-data"), self.identity, self._dataset.media_folders, name, whole and whole.digest]
+                [version("vlm-data"), self._dataset.identity, self._dataset.media_folders, name, whole and whole.digest]
             )
             store, wanted = Store(self._dataset.cache_dir / "costs" / key), self.digests.get(name)
             try:

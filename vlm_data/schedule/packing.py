@@ -42,7 +42,7 @@ class Room(NamedTuple):
 def pack(samples: Integers, costs: Costs, room: Room, random: RandomState) -> Batches:
     """`samples` are numbers of entries in `costs`, in random order."""
     pools = np.array_split(samples, max(1, round(len(samples) / _POOL)))
-    return Batches.joined([_pack_pool(pool, costs, room, random) for pool in pools])
+    return Batches.joined([_pack_with_unmeasured(pool, costs, room, random) for pool in pools])
 
 
 def spread(rows: Batches, count: int, costs: Costs, room: Room, random: RandomState) -> Batches:
@@ -53,6 +53,17 @@ def spread(rows: Batches, count: int, costs: Costs, room: Room, random: RandomSt
     cuts = np.setdiff1d(np.arange(len(samples)), bounds)[::-1][: count + 1 - len(bounds)]
     bounds = np.union1d(bounds, cuts)
     return Batches(samples, np.pad(bounds, (0, count + 1 - len(bounds)), "edge"))
+
+
+def _pack_with_unmeasured(samples: Integers, costs: Costs, room: Room, random: RandomState) -> Batches:
+    """Samples of no tokens would all land in one row, whose worker would then wait on every bad URL in turn."""
+    is_empty = costs["tokens"][samples] == 0
+    if is_empty.all() or not is_empty.any():
+        return _pack_pool(samples, costs, room, random)
+    rows = _pack_pool(samples[~is_empty], costs, room, random)
+    homes = np.arange(is_empty.sum()) * rows.total // is_empty.sum()
+    sizes = rows.sizes + np.bincount(homes, minlength=rows.total)
+    return Batches.of_sizes(np.insert(rows.samples, rows.bounds[homes], samples[is_empty]), sizes)
 
 
 def _pack_pool(samples: Integers, costs: Costs, room: Room, random: RandomState) -> Batches:

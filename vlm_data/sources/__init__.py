@@ -13,6 +13,7 @@ import numpy as np
 from vlm_data.errors import DataError, Origin
 from vlm_data.fingerprint import digest_of
 from vlm_data.media.locate import redact
+from vlm_data.sources.hf_dataset import is_plain_hf_dataset, rows_without_media, without_decoding
 from vlm_data.sources.json_file import JsonFile
 
 _SUFFIXES = (".json", ".jsonl")
@@ -56,7 +57,7 @@ class FileRecords:
 
 
 class MemoryRecords:
-    """A list of dicts, or anything indexed like one, such as a Hugging Face `Dataset`."""
+    """A list of dicts, or anything indexed like one."""
 
     def __init__(self, rows: Sequence[Any]) -> None:
         self._rows = rows
@@ -69,8 +70,15 @@ class MemoryRecords:
         return Record(self._rows[index], Origin(None, index), self.folders[0])
 
     def digest(self) -> str:
-        # Reading a Hugging Face Dataset's rows would decode its images.
-        return getattr(self._rows, "_fingerprint", None) or digest_of(self._rows[row] for row in range(len(self)))
+        return digest_of(self._rows[row] for row in range(len(self)))
+
+
+class HuggingFaceRecords(MemoryRecords):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(without_decoding(dataset))
+
+    def digest(self) -> str:
+        return digest_of(rows_without_media(self._rows))
 
 
 class SelectedRecords:
@@ -98,7 +106,7 @@ def open_records(data: Any) -> Records:
         raise DataError("the data holds no records.")
     if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
         return FileRecords([path for item in data for path in _expand(os.fspath(item))])
-    return MemoryRecords(data)
+    return HuggingFaceRecords(data) if is_plain_hf_dataset(data) else MemoryRecords(data)
 
 
 def _expand(pattern: str) -> list[Path]:

@@ -14,7 +14,7 @@ def run(demo, mixed_file, tmp_path_factory):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     script = [Path(__file__).with_name("rank_script.py"), demo / "model", mixed_file, folder]
     command = [sys.executable, *launch, "--local-addr=127.0.0.1", *script]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(folder)}
     return folder, subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
 
 

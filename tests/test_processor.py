@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from support import CHECKPOINTS, HF_VISION, assert_same_batch, asset, chat, edited_checkpoint, noise, ours, theirs
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 import vlm_data as vd
 
@@ -16,10 +16,11 @@ MESSAGES = chat((noise(300, 200), "Q"), "A")
 @pytest.mark.parametrize("name", HF_VISION)
 def test_from_hf_and_a_resaved_checkpoint_equal_from_pretrained(tmp_path, name):
     theirs(name).save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_bytes(asset(f"checkpoints/{name}/config.json").read_bytes())
+    AutoConfig.from_pretrained(asset(f"checkpoints/{name}")).save_pretrained(tmp_path)
     for processor in (vd.Processor.from_hf(theirs(name)), vd.Processor.from_pretrained(tmp_path)):
         assert_same_batch(processor(MESSAGES), ours(name)(MESSAGES))
         assert processor.context_length == ours(name).context_length
+        assert processor.identity() == ours(name).identity()  # or a run could not resume from its own checkpoint
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@ import json
 import shutil
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import all_ranks, assert_same_batch, records_in, write_mixed
+from support import all_ranks, assert_same_batch, chat, noise, ours, records_in, write_mixed
+from torch.utils.data import Subset
 from torchvision.transforms import ColorJitter
 
 import vlm_data as vd
@@ -142,3 +144,16 @@ def test_a_state_from_other_data_or_settings_is_refused_by_name(mixed, mixed_fil
         with pytest.raises(ValueError, match=message):
             loader.load_state_dict(state | change)
             list(loader)
+
+
+def stored_run(world_size):
+    image = noise(200, 100)
+    records = [{"messages": chat("Q", "word " * (n * n % 97)), "images": [image] * (n % 3)} for n in range(60)]
+    dataset = vd.ConversationDataset(records, ours("qwen2.5-vl"), max_length=150, overflow="truncate")
+    mixture = vd.Mixture([dataset, Subset(dataset, range(7))], [2, 1], by="tokens")
+    return vd.Loader(mixture, max_tokens=400, rank=1, world_size=world_size, num_workers=0)
+
+
+def test_a_stored_version_1_state_goes_on_where_it_stopped():
+    (loader := stored_run(3)).load_state_dict(json.loads(Path(__file__).with_name("state_v1.json").read_text()))
+    assert records_in(loader) == [58, 41, 5, 10, 52, 46, 23, 26]

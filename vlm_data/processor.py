@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, chat template and image transform, working together."""
 
 import copy
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -65,7 +66,8 @@ class Processor:
         self.pad_token_id = tokenizer.pad_id
         tower = family.tower(checkpoint.config.get("vision_config") or {})
         self.work = WorkModel.of(checkpoint.language_config, tower)
-        self._template_digest = digest_of([source, tokenizer.template_variables, repr(chat_template_kwargs or {})])
+        variables = {**tokenizer.template_variables, **(chat_template_kwargs or {})}
+        self._template_digest = digest_of([source, sorted(item for item in variables.items() if item[0] in source)])
         self._dummy = self._make_dummy()
         release_freed_memory()  # parsing a vocabulary leaves about 90 MB
 
@@ -95,7 +97,7 @@ class Processor:
         """All that decides a sample's tokens. Without limits, what the samples of one batch must have in common."""
         family = self._family
         shared = {"family": type(family).__name__, "tokenizer": self._tokenizer.digest, "model size": self.work}
-        pixels = {} if self.transform is None else asdict(self.transform)
+        pixels = {} if self.transform is None else json.loads(json.dumps(asdict(self.transform), default=float))
         if with_limits:
             return shared | pixels | {"chat template": self._template_digest}
         return shared | {name: value for name, value in pixels.items() if name not in family.settings}

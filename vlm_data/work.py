@@ -26,9 +26,10 @@ class WorkModel(NamedTuple):
         experts = (language.get("moe_intermediate_size") or 0) * (language.get("num_experts_per_tok") or 0)
         inner = experts or language.get("intermediate_size") or 5 * width
         quadratic_layers = layers - (language.get("layer_types") or []).count("linear_attention")
+        vocabulary = round(language.get("vocab_size") or 0, -4)  # adding a few tokens must not outdate a saved state
         per_patch = tower.layers * tower.width * (12 * tower.width + 2 * tower.patches_per_cell)
         return cls(
-            per_token=width * (3 * layers * (width + inner) + (language.get("vocab_size") or 0)),
+            per_token=width * (3 * layers * (width + inner) + vocabulary),
             per_token_pair=width * quadratic_layers,  # causal, so half of keys and values
             per_cell=per_patch * tower.patches_per_cell,
             per_cell_pair=2 * tower.width * tower.whole_image_layers,

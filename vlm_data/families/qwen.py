@@ -137,7 +137,8 @@ class QwenVL(Family):
         super().apply(settings)
 
     def tower(self, vision_config: Mapping[str, Any]) -> Tower:
-        width = vision_config.get("embed_dim") or vision_config.get("hidden_size", 1280)
+        # In Qwen2-VL, "hidden_size" is the output's.
+        width = vision_config.get("hidden_size" if "out_hidden_size" in vision_config else "embed_dim", 1280)
         layers = vision_config.get("depth", 32)
         unwindowed = vision_config.get("fullatt_block_indexes", range(layers))
         return Tower(width, layers, patches_per_cell=1, whole_image_layers=len(unwindowed))

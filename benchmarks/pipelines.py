@@ -1,6 +1,7 @@
 """The contenders. Each yields batches of the same records, as float32 on the CPU."""
 
 import json
+import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,15 @@ def loader(workload: Workload, checkpoint: Path, data: Path, workers: int) -> It
 
     dataset = vd.ConversationDataset(data, vd.Processor.from_pretrained(checkpoint, **workload.settings))
     return vd.Loader(dataset, batch_size=BATCH_SIZE, shuffle=False, num_workers=workers)
+
+
+def packed(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
+    """With an empty cache, so the pass includes building the cost table."""
+    import vlm_data as vd
+
+    processor = vd.Processor.from_pretrained(checkpoint, **workload.settings)
+    dataset = vd.ConversationDataset(data, processor, cache_dir=tempfile.mkdtemp(dir=data.parent))
+    return vd.Loader(dataset, max_tokens=8192, num_workers=workers)
 
 
 def collator(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -74,7 +84,14 @@ def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
     return stock_loader(list(vd.ConversationDataset(data, processor)), decode_and_resize, workers)
 
 
-PIPELINES: dict[str, Pipeline] = {"hf": hf, "trl": trl, "loader": loader, "collator": collator, "floor": floor}
+PIPELINES: dict[str, Pipeline] = {
+    "hf": hf,
+    "trl": trl,
+    "loader": loader,
+    "packed": packed,
+    "collator": collator,
+    "floor": floor,
+}
 PEERS = ("hf", "trl")
 
 

@@ -61,14 +61,14 @@ def report(name: str, batches: Batches, ranks: int, costs: np.ndarray, kinds: np
     places = by_step(batches.reduce(costs["tokens"], np.maximum) * batches.sizes) if padded else tokens
     spent = useful + places - tokens
     fill = tokens.sum() / (places.sum() if padded else ROOM.tokens * batches.total)
-    # How far a kind's share of the tokens strays from its share of the epoch, in stretches of several lengths.
-    of_kind = np.stack([by_step(batches.reduce(costs["tokens"] * (kinds == k))).sum(1) for k in range(len(MIX))])[
-        :, :-1
-    ]
+    # How far the share of a kind, or of image tokens, strays from its share of the epoch.
+    parts = [costs["tokens"] * (kinds == kind) for kind in range(len(MIX))] + [costs["patches"] // 4]
+    by_part = np.stack([by_step(batches.reduce(part)).sum(1) for part in parts])[:, :-1]
     drifts = []
     for length in (1, 10, len(tokens) // 10):
-        stretches = of_kind[:, : of_kind.shape[1] // length * length].reshape(len(MIX), -1, length).sum(2)
-        drifts.append(f"{(stretches / stretches.sum(0)).std(1).max():.1%}")
+        stretches = by_part[:, : by_part.shape[1] // length * length].reshape(len(parts), -1, length).sum(2)
+        *of_kinds, of_images = 100 * (stretches / stretches[:-1].sum(0)).std(1)
+        drifts.append(f"{max(of_kinds):.1f} / {of_images:.1f}")
     figures = [fill, spent.mean(1).sum() / spent.max(1).sum(), useful.mean(1).sum() / spent.max(1).sum()]
     print(f"| {ranks} | {name} |", " | ".join([*(f"{figure:.2%}" for figure in figures), *drifts]), "|", flush=True)
 

@@ -27,6 +27,11 @@ def digest_of(values: Iterable[Any]) -> str:
     return state.hexdigest()
 
 
+def as_json(settings: Any) -> dict[str, Any]:
+    """As they would come back from a JSON file, so that a tuple equals a list and a NumPy number a plain one."""
+    return dict(msgspec.json.decode(msgspec.json.encode(settings, enc_hook=_stand_in)))
+
+
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
     """Empty if there are none."""
     found = []

@@ -35,8 +35,8 @@ class LengthLimit:
         return length + (f" and max_patches={self.max_patches}" if self.max_patches < sys.maxsize else "")
 
     def is_exceeded(self, chat: EncodedChat, plans: Sequence[ImagePlan]) -> bool:
-        length = len(chat.ids) + sum([plan.tokens - 1 for plan in plans])
-        return length > self.max_length or sum([plan.cells for plan in plans]) > self.max_patches
+        tokens, patches = _size(len(chat.ids), plans)
+        return tokens > self.max_length or patches > self.max_patches
 
     def fit(
         self, chat: EncodedChat, choices: Sequence[Sequence[ImagePlan]], closing_ids: list[int]
@@ -93,16 +93,20 @@ class LengthLimit:
         return [allowed[tokens] for tokens in sorted(allowed, reverse=True)]
 
     def _excess(self, unexpanded: int, plans: Sequence[ImagePlan]) -> str:
-        if (patches := sum(plan.cells for plan in plans)) > self.max_patches:
+        tokens, patches = _size(unexpanded, plans)
+        if patches > self.max_patches:
             return f"{patches:,} patches, and max_patches is {self.max_patches:,}"
-        length = unexpanded + sum(plan.tokens - 1 for plan in plans)
-        return (
-            f"{length:,} tokens, and {self.name} {'is' if self.name == 'max_length' else 'leaves'} {self.max_length:,}"
-        )
+        verb = "is" if self.name == "max_length" else "leaves"
+        return f"{tokens:,} tokens, and {self.name} {verb} {self.max_length:,}"
 
     def _refusal(self, excess: str, images: int, fix: str) -> DataError:
         shrunk = f", with images shrunk as far as min_media_fraction={self.min_media_fraction:g} allows,"
         return DataError(f"up to its first answer{shrunk if images else ''} it needs {excess}. {fix}.")
+
+
+def _size(unexpanded: int, plans: Sequence[ImagePlan]) -> tuple[int, int]:
+    """Tokens and patches, once each image's one placeholder is expanded."""
+    return unexpanded + sum([plan.tokens - 1 for plan in plans]), sum([plan.cells for plan in plans])
 
 
 def _shrink(ladders: Sequence[Sequence[ImagePlan]], tokens: int, patches: int) -> list[ImagePlan]:

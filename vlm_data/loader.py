@@ -14,7 +14,7 @@ from vlm_data.device import finish_on
 from vlm_data.draft import Draft
 from vlm_data.errors import DataError, require_positive
 from vlm_data.faults import ErrorBudget
-from vlm_data.fingerprint import differences
+from vlm_data.fingerprint import as_json, differences
 from vlm_data.meeting import Meeting
 from vlm_data.mixture import Mixture, Share, Source
 from vlm_data.planner import Batching, Plan, Planner
@@ -122,7 +122,7 @@ class Loader:
         """The position after the last batch handed out. It is plain JSON, and the same on all ranks."""
         self._start()
         planner = self._current_planner
-        return State(self._epoch, self._legs, self.accumulate, planner.identity(), planner.tables).as_json()
+        return as_json(State(self._epoch, self._legs, self.accumulate, planner.identity(), planner.tables))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position, at any world size and worker count."""
@@ -150,7 +150,7 @@ class Loader:
         plan = self._current_planner.plan(epoch, legs)
         plan.slots_after(first_step)  # refuses a position past the end
         self._budget.advance = self._current_planner.errors_in_advance(world_size)
-        if len(self._mixture.sources) > 1 and rank == 0:
+        if len(self._mixture.sources) > 1 and rank == 0 and logger.isEnabledFor(logging.INFO):
             for name, share in self.mix.items():
                 logger.info("Epoch %d, source %r: %s.", epoch, name, share)
 

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from vlm_data.buffers import release_freed_memory
 from vlm_data.datasets import ConversationDataset
 from vlm_data.draft import FILLER_LENGTH
 from vlm_data.errors import require_positive
+from vlm_data.fingerprint import as_json
 from vlm_data.fitting import LengthLimit
 from vlm_data.index import Index
 from vlm_data.mixture import Mixture, Share
@@ -101,7 +101,7 @@ class Planner:
         for name, first in by_source[0].items():
             values = [source[name] for source in by_source]
             settings[name] = first if values.count(first) == len(values) else values
-        return dict(msgspec.json.decode(msgspec.json.encode(settings, enc_hook=lambda number: number.item())))
+        return as_json(settings)
 
     @property
     def tables(self) -> list[dict[str, str]]:

@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer, chat template and image transform, working together."""
 
 import copy
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -18,7 +17,7 @@ from vlm_data.conversation import Conversation
 from vlm_data.draft import Draft, Form
 from vlm_data.errors import DataError, Origin
 from vlm_data.families import pick_family
-from vlm_data.fingerprint import digest_of
+from vlm_data.fingerprint import as_json, digest_of
 from vlm_data.fitting import LengthLimit
 from vlm_data.formats import read_conversation
 from vlm_data.media.image import ImageInput, ProbedImage, probe
@@ -97,7 +96,7 @@ class Processor:
         """All that decides a sample's tokens. Without limits, what the samples of one batch must have in common."""
         family = self._family
         shared = {"family": type(family).__name__, "tokenizer": self._tokenizer.digest, "model size": self.work}
-        pixels = {} if self.transform is None else json.loads(json.dumps(asdict(self.transform), default=float))
+        pixels = {} if self.transform is None else as_json(asdict(self.transform))
         if with_limits:
             return shared | pixels | {"chat template": self._template_digest}
         return shared | {name: value for name, value in pixels.items() if name not in family.settings}

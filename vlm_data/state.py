@@ -29,9 +29,6 @@ class State(msgspec.Struct):
     tables: list[dict[str, _Digest]]
     version: int = VERSION
 
-    def as_json(self) -> dict[str, Any]:
-        return dict(msgspec.json.decode(msgspec.json.encode(self)))
-
     @classmethod
     def read(cls, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> "State":
         """Refuse a state that was not made with `settings`."""

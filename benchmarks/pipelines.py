@@ -75,7 +75,7 @@ def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
 
     def decode_and_resize(samples: list[vd.Sample]) -> None:
         for sample in samples:
-            for image, (_, plan) in zip(sample.images, sample.tokens.images, strict=True):
+            for image, (_, plan) in zip(sample.media, sample.tokens.media, strict=True):
                 to_size = partial(resize, decode(image), image.orientation)
                 to_size(plan.rows * side, plan.columns * side)
                 if plan.cells > plan.rows * plan.columns:

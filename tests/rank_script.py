@@ -53,7 +53,7 @@ def check_gradients(wrap, accumulate, **size):
     for batch in loader:
         (model(**batch).loss / accumulate).backward()
         window += records_in([batch])
-        text_only += not any(dataset[record].images for record in records_in([batch]))
+        text_only += not any(dataset[record].media for record in records_in([batch]))
         if batch.ends_window:
             records = [record for part in gathered(window) for record in part]
             reference.zero_grad()

@@ -70,6 +70,10 @@ def chat(*turns):
     return [turn(role, *(t if isinstance(t, tuple) else (t,))) for role, t in zip(roles, turns, strict=False)]
 
 
+def video(source, **options):
+    return {"type": "video", "video": str(source) if isinstance(source, Path) else source, **options}
+
+
 def sample_of(processor, messages, **options):
     return vd.ConversationDataset([{"messages": messages}], processor, **options)[0]
 

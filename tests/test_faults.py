@@ -40,12 +40,13 @@ def test_bad_samples_are_dropped_and_logged_and_ranks_stay_in_step(faulty, caplo
     assert sum(loader.stats["skipped"] for loader in loaders) == 3
     for cause in ("train.jsonl:2: not valid JSON", "train.jsonl:4: the image", "train.jsonl:5: cannot read"):
         assert cause in caplog.text
-    collator = vd.Collator(faulty.processor, packed="max_tokens" in size, dummy_media=world_size > 1)
+    form, dummies = "packed" if "max_tokens" in size else "padded", faulty.processor.dummies(world_size > 1, False)
     for batch in batches:
         assert batch.pop("num_items_in_batch") > 0
         assert world_size == 1 or "pixel_values" in batch
         if batch.origins:
-            assert_same_batch(batch, collator([faulty[record] for record in records_in([batch])]))
+            good = [faulty[record] for record in records_in([batch])]
+            assert_same_batch(batch, faulty.processor.draft(good, form, dummies).finish())
 
 
 def test_skips_in_workers_are_logged_in_the_training_process(faulty, caplog):

@@ -10,7 +10,7 @@ import vlm_data as vd
 
 
 def image_tokens(sample):
-    return [plan.tokens for _, plan in sample.tokens.images]
+    return [plan.tokens for _, plan in sample.tokens.media]
 
 
 def test_two_images_shrink_alike_and_no_more_than_needed(tiny):
@@ -55,7 +55,7 @@ def test_trailing_turns_go_with_their_images_and_the_rest_keeps_its_size(tiny):
     sample = sample_of(tiny, chat(*first, (noise(56, 56), "Z" * 300), "B"), max_length=len(expected) + 5)
     assert np.array_equal(sample.input_ids, expected.input_ids)
     assert np.array_equal(sample.labels, expected.labels)
-    assert (len(sample.images), sample.fitted) == (1, ("shortened",))
+    assert (len(sample.media), sample.fitted) == (1, ("shortened",))
 
 
 def test_an_answer_is_cut_only_on_request(tiny):
@@ -110,6 +110,6 @@ def test_a_fitted_sample_is_whole_in_every_way(tiny, shape, limit, overflow):
     assert all(was / 4 <= now <= was for now, was in zip(image_tokens(sample), image_tokens(full), strict=False))
     text, answers = text_of(tiny, sample.input_ids), text_of(tiny, sample.labels)
     assert text.count("<|image_pad|>") == sum(image_tokens(sample))
-    assert text.count("<|vision_start|>") == text.count("<|vision_end|>") == len(sample.images)
+    assert text.count("<|vision_start|>") == text.count("<|vision_end|>") == len(sample.media)
     assert answers and text_of(tiny, full.labels).startswith(answers)
     assert answers.endswith("<|im_end|>") or sample.fitted[-1] == "truncated"

@@ -54,8 +54,8 @@ def test_every_spelling_gives_the_same_batch(tiny, from_file, record):
 
 
 def test_media_root_and_absolute_file_urls(tmp_path, from_file):
-    assert from_file(llava("Q", image="100%25.png"), media_root=tmp_path / "in dir")[0].images[0].width == 56
-    assert from_file(llava("Q", image=(tmp_path / "in dir/100%25.png").as_uri()))[0].images[0].width == 56
+    assert from_file(llava("Q", image="100%25.png"), media_root=tmp_path / "in dir")[0].media[0].width == 56
+    assert from_file(llava("Q", image=(tmp_path / "in dir/100%25.png").as_uri()))[0].media[0].width == 56
 
 
 def test_tags_take_the_images_in_order_across_turns(tiny):
@@ -73,7 +73,7 @@ def test_internvl_gets_one_line_break_after_a_tag():
 def test_a_tag_in_an_answer_or_without_media_stays_text(tiny, from_file):
     records = [{"messages": chat("<image>", "Use <image>."), **media} for media in ({"image": "a.png"}, {})]
     with_image, without = from_file(*records)
-    assert (len(with_image.images), tiny.decode(with_image.labels)) == (1, "Use <image>.")
+    assert (len(with_image.media), tiny.decode(with_image.labels)) == (1, "Use <image>.")
     assert tiny.decode(without.input_ids).count("<image>") == 2
 
 
@@ -97,7 +97,10 @@ def test_a_system_field_becomes_the_first_turn(tiny, from_file):
         (llava("Q", image="s3://key:secret@bucket/a.png"), "cannot read s3://bucket/a.png"),
         (llava("Q", image="data:image/png;base64,A"), "not valid base64"),
         (llava("Q", image="a.png", images=["b.png"]), 'both "images" and "image"'),
-        (llava("Q", video="a.mp4"), '"video" is not supported'),
+        (llava("Q", audio="a.wav"), '"audio" is not supported'),
+        (llava("Q", video="a.mp4"), "a.mp4 does not exist"),
+        (llava("Q", video_path="a.mp4"), 'Rename it "videos"'),
+        (llava("<video><video>", video="a.mp4"), '2 <video> tags but "videos" lists 1 file. Add the file or remove a'),
         (llava("Q", tools=[{"name": "f"}]), '"tools" is not supported'),
         (llava("Q", rejected_response="B"), '"rejected_response" is not supported'),
         (llava("<image>Q", image_path="a.png"), '"image_path" is not read'),
@@ -154,6 +157,7 @@ def test_any_json_gives_a_trainable_sample_or_a_data_error(tiny, record):
         ("internvl/llava_bench_coco.jsonl", "llava/images", 30, 30),
         ("llama_factory/mllm_demo.json", "llama_factory", 6, 8),
         ("qwen_vl_finetune/demo/single_images.json", "qwen_vl_finetune", 3, 3),
+        ("llama_factory/mllm_video_demo.json", "llama_factory", 3, 3),
         ("sharegpt/dummy_conversation.json", ".", 300, 0),
         ("openai/gsm8k_chat.jsonl", ".", 50, 0),
         ("ms_swift/conversations.jsonl", ".", 3, 0),
@@ -165,7 +169,7 @@ def test_real_files_load_whole(file, media_root, records, images):
     text = (folder / file).read_text("utf-8")
     expected = json.loads(text) if file.endswith(".json") else [json.loads(line) for line in text.splitlines()]
     samples = list(vd.ConversationDataset(folder / file, processor, media_root=folder / media_root))
-    assert (len(samples), sum(len(sample.images) for sample in samples)) == (records, images)
+    assert (len(samples), sum(len(sample.media) for sample in samples)) == (records, images)
     for sample, record in zip(samples, expected, strict=True):
         turns = [
             (t.get("role", t.get("from")), t.get("content", t.get("value")))

@@ -47,7 +47,7 @@ def test_ranks_share_an_epoch_in_equal_steps_and_all_run_the_tower(mixed, world_
         assert sorted(records_in(batches)) == list(range(len(mixed)))
         assert all("pixel_values" in batch and width(batch) <= size.get("max_tokens", 999) for batch in batches)
     frozen = [batch for loader in all_ranks(mixed, world_size, dummy_media=False, **size) for batch in loader]
-    assert all(("pixel_values" in b) == any(mixed[i].images for i in records_in([b])) for b in frozen)
+    assert all(("pixel_values" in b) == any(mixed[i].media for i in records_in([b])) for b in frozen)
 
 
 def test_a_sample_is_fitted_to_the_row_less_the_dummy(tiny):

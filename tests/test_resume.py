@@ -97,7 +97,7 @@ def test_nothing_before_the_position_is_decoded(mixed_file, tiny):
     loader.load_state_dict(saved(loader))
     seen.clear()
     rest = records_in(loader)
-    assert len(seen) == sum(len(dataset[record].images) for record in rest) > 0
+    assert len(seen) == sum(len(dataset[record].media) for record in rest) > 0
 
 
 def test_a_state_serves_a_copy_of_the_data_with_an_empty_cache(mixed, mixed_file, tmp_path, tiny):

@@ -1,9 +1,9 @@
-"""Conversations and images to training batches for Qwen-VL and InternVL.
+"""Conversations, images and video to training batches for Qwen-VL and InternVL.
 
     record -> Conversation -> Sample -> Draft -> Batch
 
-An image's header fixes its token count, so a `Sample` (ids, answer spans, a size plan per image) is made without
-decoding a pixel. A worker decodes and resizes a batch's images into a uint8 `Draft`, and the training process
+A file's metadata fixes its token count, so a `Sample` (ids, answer spans, a plan per image or video) is made without
+decoding a pixel. A worker decodes and resizes a batch's media into a uint8 `Draft`, and the training process
 finishes that into a `Batch` of model arguments.
 """
 
@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from vlm_data.collate import Collator as Collator
     from vlm_data.datasets import ConversationDataset as ConversationDataset
     from vlm_data.errors import DataError as DataError
-    from vlm_data.families.internvl import InternVLTiling as InternVLTiling
-    from vlm_data.families.qwen import QwenPatchify as QwenPatchify
     from vlm_data.loader import Loader as Loader
     from vlm_data.loss import batch_loss as batch_loss
     from vlm_data.loss import token_losses as token_losses
     from vlm_data.mixture import Mixture as Mixture
     from vlm_data.processor import Processor as Processor
     from vlm_data.sample import Sample as Sample
+    from vlm_data.transforms.internvl import InternVLTiling as InternVLTiling
+    from vlm_data.transforms.qwen import Qwen3Patchify as Qwen3Patchify
+    from vlm_data.transforms.qwen import QwenPatchify as QwenPatchify
 
 # Names load on first use, so that the command line starts without importing torch.
 _MODULES = {
@@ -32,11 +33,12 @@ _MODULES = {
     "Collator": "collate",
     "ConversationDataset": "datasets",
     "DataError": "errors",
-    "InternVLTiling": "families.internvl",
+    "InternVLTiling": "transforms.internvl",
     "Loader": "loader",
     "Mixture": "mixture",
     "Processor": "processor",
-    "QwenPatchify": "families.qwen",
+    "Qwen3Patchify": "transforms.qwen",
+    "QwenPatchify": "transforms.qwen",
     "Sample": "sample",
     "batch_loss": "loss",
     "token_losses": "loss",

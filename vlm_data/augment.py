@@ -1,8 +1,8 @@
-"""A user's change to each image, between decoding and resizing."""
+"""A user's change to each image or frame, between decoding and resizing."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -16,13 +16,20 @@ from vlm_data.media.pixels import resize
 Augment: TypeAlias = Callable[[Image.Image], Image.Image]
 
 
-def augmented(augment: Augment, seed: tuple[int, ...] | None, image: ProbedImage, number: int) -> ProbedImage:
-    upright = Image.fromarray(resize(decode(image), image.orientation, image.height, image.width))
-    with nullcontext() if seed is None else _seeded(int(digest_of([seed, number]), 16)):
-        result = augment(upright)
-    if not isinstance(result, Image.Image):
-        raise TypeError(f"augment must return a PIL image, not {type(result).__name__}. Pixels are normalised later.")
-    return probe(result)
+def augmented(
+    augment: Augment, seed: tuple[int, ...] | None, frames: Iterable[ProbedImage], number: int
+) -> Iterator[ProbedImage]:
+    """Every frame gets the same random draws, so that a video is cropped or flipped as a whole."""
+    state = int(digest_of([seed or random.getrandbits(63), number]), 16)
+    for frame in frames:
+        upright = Image.fromarray(resize(decode(frame), frame.orientation, frame.height, frame.width))
+        with _seeded(state):
+            result = augment(upright)
+        if not isinstance(result, Image.Image):
+            raise TypeError(
+                f"augment must return a PIL image, not {type(result).__name__}. Pixels are normalised later."
+            )
+        yield probe(result)
 
 
 @contextmanager

@@ -48,5 +48,6 @@ class Batch(dict[str, Any]):
         vars(moved).update(vars(self))
         for key, value in self.items():
             if isinstance(value, torch.Tensor):
-                moved[key] = value.to(device, dtype if value.is_floating_point() else None, non_blocking=non_blocking)
+                is_pixels = key.startswith("pixel_values")
+                moved[key] = value.to(device, dtype if is_pixels else None, non_blocking=non_blocking)
         return moved

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -14,22 +14,28 @@ import torch
 from numpy.typing import NDArray
 
 _HEADROOM = 1.25  # batches vary in size
-_idle: deque[NDArray[np.uint8]] = deque(maxlen=2)
+_WORTH_KEEPING = 1 << 15  # bytes. A dummy has fewer, and must not push out the large buffers.
+_idle: defaultdict[int, deque[NDArray[np.uint8]]] = defaultdict(lambda: deque(maxlen=2))
 _slots: list[torch.Tensor] = []
 _smallest_refused = math.inf
 _HEADER = 64  # a shared slot's first byte is 1 while it is in use; the rest keeps the pixels aligned
 
 
-def recycled_empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Like `torch.empty`. The memory is handed out again only when the tensor and all its views are gone."""
+def recycled_empty(shape: tuple[int, ...], dtype: torch.dtype, pool: int) -> torch.Tensor:
+    """Like `torch.empty`. The memory is handed out again only when the tensor and all its views are gone.
+
+    Tensors that are needed side by side, such as a batch's images and its videos, each have a `pool`.
+    """
     size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_KEEPING:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     try:
-        while not size <= (buffer := _idle.pop()).size <= 4 * size:
+        while not size <= (buffer := _idle[pool].pop()).size <= 4 * size:
             pass
     except IndexError:
         buffer = np.empty(int(size * _HEADROOM), np.uint8)  # NumPy asks for huge pages, and torch does not
     lease = buffer[:size]
-    weakref.finalize(lease, _idle.append, buffer)  # the tensor's storage holds the lease
+    weakref.finalize(lease, _idle[pool].append, buffer)  # the tensor's storage holds the lease
     return torch.from_numpy(lease).view(dtype).view(shape)
 
 

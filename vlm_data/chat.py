@@ -5,23 +5,26 @@ chat is then cut at those end-of-turn tokens, and the pieces that hold a header 
 """
 
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from vlm_data.conversation import Conversation, ImagePart, Turn
+from vlm_data.conversation import Conversation, MediaPart, Turn
 from vlm_data.errors import DataError
 from vlm_data.template import Message, Template
 from vlm_data.tokenizer import Escaper, Tokenizer
 
 _THINK_TAG = re.compile("</?think>")
 
+# Replacements, made in order, from what a template writes for media to what the model reads around one placeholder.
+Markup: TypeAlias = tuple[tuple[str, str], ...]
+
 
 class EncodedChat(NamedTuple):
-    """Each image is still one placeholder token."""
+    """Each image or video is still one placeholder token."""
 
     ids: list[int]
     answers: list[tuple[int, int]]  # start and end in `ids`
-    image_slots: list[int]
+    media_slots: list[int]
 
 
 class ChatEncoder:
@@ -30,13 +33,13 @@ class ChatEncoder:
         tokenizer: Tokenizer,
         source: str,
         variables: Mapping[str, Any],
-        image_token: str | None,
-        image_brackets: tuple[str, str],
+        placeholder_ids: Collection[int],
+        markup: Markup,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = Template(source, {**tokenizer.template_variables, **variables}, tokenizer.control_tokens)
-        self._escape = Escaper([*tokenizer.control_tokens, self._template.header])
-        self._image_token, self._image_brackets = image_token, image_brackets
+        self._escape = Escaper([*tokenizer.control_tokens, self._template.header, *(old for old, _ in markup)])
+        self._placeholder_ids, self.markup = placeholder_ids, markup
         self.closing_ids = tokenizer.encode(self._template.end_of_turn + self._template.closing)[1:]
         self._last_prompt: tuple[str, list[int]] = ("", [])
 
@@ -83,9 +86,9 @@ class ChatEncoder:
 
     def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
         text = self._template.render(messages, add_generation_prompt)
-        return (
-            text.replace(self._image_token, self._image_token.join(self._image_brackets)) if self._image_token else text
-        )
+        for old, new in self.markup:
+            text = text.replace(old, new)
+        return text
 
     def _encode_after(self, piece_number: int, text: str) -> list[int]:
         if piece_number == 0:
@@ -111,8 +114,8 @@ class ChatEncoder:
             return {"role": turn.role, "content": self._text("".join(turn.parts))}  # type: ignore[arg-type]
         content: list[dict[str, Any]] = []
         for part in turn.parts:
-            if isinstance(part, ImagePart):
-                content.append({"type": "image", "tagged": part.tagged})
+            if isinstance(part, MediaPart):
+                content.append({"type": part.kind, "tagged": part.tagged})
                 continue
             if content and content[-1].get("tagged") and self._template.breaks_line_after_tag:
                 part = part.removeprefix("\n")
@@ -127,13 +130,13 @@ class ChatEncoder:
         return self._escape(text)
 
     def _find_slots(self, ids: list[int], conversation: Conversation) -> list[int]:
-        if self._image_token is None or not (images := conversation.images):
+        if not (media := conversation.media):
             return []
-        image_id = self._tokenizer.added_ids[self._image_token]
-        slots = [position for position, id_ in enumerate(ids) if id_ == image_id]
-        if len(slots) != len(images):
+        slots = [position for position, id_ in enumerate(ids) if id_ in self._placeholder_ids]
+        if len(slots) != len(media):
+            kinds = " and ".join(sorted({f"{part.kind}s" for part in media}))
             raise DataError(
-                f"the chat template shows {len(slots)} of the {len(images)} images. Put them in user turns."
+                f"the chat template shows {len(slots)} of the {len(media)} {kinds}. Put them in user turns."
             )
         return slots
 

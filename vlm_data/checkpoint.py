@@ -25,6 +25,11 @@ class Checkpoint:
         self.image_settings: dict[str, Any] = self.processor_settings.get("image_processor") or self._json(
             "preprocessor_config.json"
         )
+        self.video_settings: dict[str, Any] = (
+            self.processor_settings.get("video_processor")
+            or self._json("video_preprocessor_config.json")
+            or self.image_settings  # as HF does
+        )
         # The tokenizer's comes last: beside a vision template, it may be a text-only one.
         self.chat_template = _default_template(
             self._text("chat_template.jinja")
@@ -59,6 +64,7 @@ class Checkpoint:
         if hf is not tokenizer:
             self.processor_settings = {**hf.to_dict(), "processor_class": type(hf).__name__}
             self.image_settings = hf.image_processor.to_dict() if hasattr(hf, "image_processor") else {}
+            self.video_settings = hf.video_processor.to_dict() if hasattr(hf, "video_processor") else {}
         if hf is not tokenizer or not self.image_settings:
             self.chat_template = _default_template(hf.chat_template) or self.chat_template
         return self

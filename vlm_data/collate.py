@@ -17,8 +17,8 @@ class Collator:
     """Pads on the right, or with `packed=True` puts all the samples into one row.
 
     Args:
-        dummy_media: give a batch without images a tiny one that changes no loss, so that every rank runs the
-            vision tower. Default: only in a run of several ranks.
+        dummy_media: give a batch a tiny image or video, where it has none, so that every rank runs the vision
+            tower equally often. They change no loss. Default: only in a run of several ranks.
     """
 
     def __init__(self, processor: Processor, *, packed: bool = False, dummy_media: bool | None = None) -> None:
@@ -32,7 +32,8 @@ class Collator:
         if not samples or not all(isinstance(sample, Sample) for sample in samples):
             raise TypeError("Collator takes a list of one or more items of a ConversationDataset.")
         dummy_media = self._has_several_ranks() if self._dummy_media is None else self._dummy_media
-        draft = self._processor.draft(samples, "packed" if self._packed else "padded", dummy_media)
+        dummies = self._processor.dummies(dummy_media)
+        draft = self._processor.draft(samples, "packed" if self._packed else "padded", dummies)
         self._budget.spend(draft.skipped, draft.allowance)
         return draft.finish() if torch.utils.data.get_worker_info() is None else cast(Batch, _TravellingBatch(draft))
 

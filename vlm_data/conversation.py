@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
-
-from vlm_data.media.image import ImageInput
+from typing import Any, Literal, TypeAlias
 
 Role: TypeAlias = Literal["system", "user", "assistant"]
+Kind: TypeAlias = Literal["image", "video"]
+Options: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class ImagePart:
-    """An image that has not been opened."""
+class MediaPart:
+    """An image or video that has not been opened."""
 
-    source: ImageInput
-    options: Mapping[str, int] = field(default_factory=dict)  # size limits for this image alone
+    kind: Kind
+    source: Any
+    options: Options = field(default_factory=dict)  # limits, and a video's times, for this one alone
     tagged: bool = False  # it was a tag in the text, so the text has its own line breaks around it
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
     role: Role
-    parts: list[str | ImagePart]  # no two strings are neighbours
+    parts: list[str | MediaPart]  # no two strings are neighbours
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,5 +30,5 @@ class Conversation:
     turns: list[Turn]
 
     @property
-    def images(self) -> list[ImagePart]:
-        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImagePart)]
+    def media(self) -> list[MediaPart]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, MediaPart)]

@@ -24,7 +24,7 @@ from vlm_data.sources import SelectedRecords, open_records
 logger = logging.getLogger("vlm_data")
 
 _FITTING_WORDS = {
-    "shrunk": "its images were shrunk",
+    "shrunk": "its media were shrunk",
     "shortened": "its last turns were dropped",
     "truncated": "its answer was cut",
 }
@@ -35,14 +35,14 @@ class ConversationDataset(Dataset[Sample]):
 
     Args:
         data: a JSON or JSONL file, a glob or folder of them, a list of those, or a list of dicts.
-        media_root: where relative image paths start. Default: the data file's folder.
+        media_root: where relative media paths start. Default: the data file's folder.
         max_length: the most tokens in a sample. Default: the model's context length.
-        overflow: for a longer sample, "fit" shrinks images and then drops trailing turns; "truncate" may also
+        overflow: for a longer sample, "fit" shrinks media and then drops trailing turns; "truncate" may also
             cut the first answer; "error" does neither. What still does not fit is a `DataError`.
-        min_media_fraction: the least share of its tokens that an image is shrunk to.
+        min_media_fraction: the least share of its tokens that an image or a video's frame is shrunk to.
         on_error: "raise" a `DataError` for a bad sample, or "skip" and log it.
         error_budget: the share of samples that may be skipped before the run stops. Ten more always may.
-        augment: from an upright RGB PIL image to another. Its result is resized to the size planned for the original.
+        augment: from an upright RGB PIL image or frame to another, which is resized to the original's planned size.
         cache_dir: where cost tables are kept. Default: `vlm_data` in the user's cache folder.
     """
 
@@ -113,7 +113,7 @@ class ConversationDataset(Dataset[Sample]):
         return sample
 
     def read(self, index: int, limit: LengthLimit | None) -> Sample:
-        """Plan a record from its text and image headers. A bad one raises, whatever `on_error` says."""
+        """Plan a record from its text and its media's metadata. A bad one raises, whatever `on_error` says."""
         origin = None
         try:
             fields, origin, folder = self._records[index]

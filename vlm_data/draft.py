@@ -1,20 +1,20 @@
 """A batch as it leaves a worker: decoded and resized, but still uint8 and unpadded, an eighth of its final size."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from vlm_data import layout
 from vlm_data.batch import Batch
 from vlm_data.buffers import PixelBuffer
 from vlm_data.errors import DataError, Origin
 from vlm_data.families.base import Family
+from vlm_data.media.image import ProbedImage
+from vlm_data.media.video import Backend
 from vlm_data.sample import Sample, Tokens
-from vlm_data.transforms import ImageTransform
+from vlm_data.transforms.plans import MediaPlan, VideoPlan
 
 Form: TypeAlias = Literal["padded", "packed", "prompt"]
 FILLER_LENGTH = 2
@@ -35,26 +35,32 @@ class Draft:
         pad_id: int,
         samples: Sequence[Sample],
         form: Form,
-        dummy: Tokens | None,
+        dummies: Sequence[Tokens],
         length: int | None = None,
     ) -> None:
-        """`dummy` is used only if no sample has an image."""
+        """The vision tower is called at least once for each of `dummies`, which stand in where no sample does that."""
         self._family, self._pad_id, self._form, self._length = family, pad_id, form, length
         self.allowance = sum([sample.error_budget or 0 for sample in samples])
         self.skipped = [sample.error for sample in samples if sample.error is not None]
         samples = [sample for sample in samples if sample.error is None]
-        self._pixels: PixelBuffer | torch.Tensor | None = None
-        if dummy is not None or any(sample.images for sample in samples):
-            samples = self._decode(samples, dummy is not None)
+        self._pixels: dict[str, PixelBuffer | torch.Tensor] = {}
+        if any(sample.media for sample in samples):
+            samples = self._decode(samples)
 
         # Where no sample is left, filler keeps this rank in step with the others.
         self._samples = [sample.tokens for sample in samples] or [Tokens.blank(FILLER_LENGTH, pad_id)]
         self._origins = [sample.origin and sample.origin[:4] for sample in samples]
         self._fitted = [action for sample in samples for action in sample.fitted]
         self.supervised = sum([sample.supervised for sample in self._samples])
-        plans = [plan for sample in self._samples for _, plan in sample.images]
-        self._dummy = None if plans else dummy
-        self._plans = plans if self._dummy is None else [family.dummy_plan]
+        self._plans = [plan for sample in self._samples for _, plan in sample.media]
+        self._dummies: list[Tokens] = []
+        for dummy in dummies:
+            plan = dummy.media[0][1] if dummy.media else family.dummy_plan
+            if len(self._pixels) < len(dummies) and (key := family.pixel_key(plan)) not in self._pixels:
+                self._pixels[key] = blank = self._buffer([plan], shared=False)
+                blank.array[...] = 0
+                self._dummies.append(dummy)
+                self._plans.append(plan)
         self._num_items: float | None = None if samples else 1.0  # or filler's loss would be 0 / 0
 
     def divide_loss_by(self, num_items: float) -> None:
@@ -62,8 +68,7 @@ class Draft:
 
     def pin_memory(self) -> "Draft":
         """DataLoader's pinning thread calls this."""
-        if isinstance(self._pixels, PixelBuffer):
-            self._pixels = torch.from_numpy(self._pixels.array).pin_memory()
+        self._pixels = {key: _cells(pixels).pin_memory() for key, pixels in self._pixels.items()}
         return self
 
     def finish(self, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Batch:
@@ -76,22 +81,20 @@ class Draft:
             batch["num_items_in_batch"] = self._num_items
         if device is not None:
             batch = batch.to(device, non_blocking=device.type == "cuda")
-        if self._pixels is not None:
+        for key, pixels in self._pixels.items():
             assert self._family.transform is not None
-            cells = torch.from_numpy(self._pixels.array) if isinstance(self._pixels, PixelBuffer) else self._pixels
-            if device is not None:
-                cells = cells.to(device, non_blocking=device.type == "cuda")
-            batch["pixel_values"] = self._family.transform.finish(cells, dtype)
+            cells = _cells(pixels) if device is None else _cells(pixels).to(device, non_blocking=device.type == "cuda")
+            batch[key] = self._family.transform.finish(cells, dtype)
         return batch
 
     def _integer_inputs(self) -> dict[str, Any]:
         if self._form == "prompt":
             return layout.prompt(self._family, *self._samples)
         if self._form == "packed":
-            inputs = layout.packed(self._family, self._pad_id, self._samples, self._dummy, self._length)
+            inputs = layout.packed(self._family, self._pad_id, self._samples, self._dummies, self._length)
         else:
-            inputs = layout.padded(self._family, self._pad_id, self._samples, self._dummy)
-        return inputs | self._family.image_inputs(self._plans, self._dummy is not None) if self._plans else inputs
+            inputs = layout.padded(self._family, self._pad_id, self._samples, self._dummies)
+        return inputs | self._family.media_inputs(self._plans, bool(self._dummies)) if self._plans else inputs
 
     def _placed_origins(self) -> Iterator[Origin | None]:
         row = start = 0
@@ -100,32 +103,53 @@ class Draft:
             yield None if origin is None else Origin(*origin, row, (start, end))
             row, start = (0, end) if self._form == "packed" else (row + 1, 0)
 
-    def _decode(self, samples: Sequence[Sample], has_dummy: bool) -> list[Sample]:
-        """Fill the pixel buffer, and return the samples that could be read."""
-        transform = self._family.transform
+    def _decode(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Fill the pixel buffers, and return the samples that could be read."""
+        family, transform = self._family, self._family.transform
         assert transform is not None
-        dummy_cells = self._family.dummy_plan.cells * has_dummy
-        cells = sum(sample.tokens.patches for sample in samples) or dummy_cells
-        shape = (cells, 3, transform.cell_side, transform.cell_side)
-        pixels = PixelBuffer.empty(shape, shared=torch.utils.data.get_worker_info() is not None)
-        kept, done = [], 0
+        plans: dict[str, list[MediaPlan]] = {}
         for sample in samples:
+            for _, plan in sample.tokens.media:
+                plans.setdefault(family.pixel_key(plan), []).append(plan)
+        in_worker = torch.utils.data.get_worker_info() is not None
+        buffers = {key: self._buffer(of_key, shared=in_worker) for key, of_key in plans.items()}
+        kept, done = [], dict.fromkeys(buffers, 0)
+        for sample in samples:
+            before = dict(done)
             try:
-                _cut_images(transform, sample, pixels.array[done:])
+                for number, (_, plan) in enumerate(sample.tokens.media):
+                    key = family.pixel_key(plan)
+                    out = buffers[key].array[done[key] : done[key] + plan.cells]
+                    transform.cut_frames(_frames(sample, number, transform.video_backend), plan, out)
+                    done[key] += plan.cells
             except DataError as error:
                 if sample.error_budget is None:
                     raise error.at(sample.origin) from error.__cause__
                 self.skipped.append(DataError(error.cause, sample.origin))
+                done = before
             else:
                 kept.append(sample)
-                done += sample.tokens.patches
-        pixels.array = pixels.array[: done or dummy_cells]
-        pixels.array[done:] = 0
-        self._pixels = pixels if len(pixels.array) else None
+        for key, buffer in buffers.items():
+            if done[key]:
+                buffer.array = buffer.array[: done[key]]
+                self._pixels[key] = buffer
         return kept
 
+    def _buffer(self, plans: Sequence[MediaPlan], *, shared: bool) -> PixelBuffer:
+        assert self._family.transform is not None
+        shape = (sum(plan.cells for plan in plans), *self._family.transform.cell_shape(plans[0].kind))
+        return PixelBuffer.empty(shape, shared=shared)
 
-def _cut_images(transform: ImageTransform, sample: Sample, out: NDArray[np.uint8]) -> None:
-    for number, (image, (_, plan)) in enumerate(zip(sample.images, sample.tokens.images, strict=True)):
-        transform.cut(image if sample.augment is None else sample.augment(image, number), plan, out[: plan.cells])
-        out = out[plan.cells :]
+
+def _frames(sample: Sample, number: int, backend: Backend) -> Iterable[ProbedImage]:
+    medium, (_, plan) = sample.media[number], sample.tokens.media[number]
+    if isinstance(medium, ProbedImage):
+        frames: Iterable[ProbedImage] = [medium]
+    else:
+        assert isinstance(plan, VideoPlan)
+        frames = medium.frames(plan.picks, backend)
+    return frames if sample.augment is None else sample.augment(frames, number)
+
+
+def _cells(pixels: PixelBuffer | torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(pixels.array) if isinstance(pixels, PixelBuffer) else pixels

@@ -8,29 +8,32 @@ import torch
 
 from vlm_data.batch import IGNORE_INDEX
 from vlm_data.families.base import Family
-from vlm_data.sample import Tokens
+from vlm_data.sample import KIND_CODES, Tokens
 
 
-def padded(family: Family, pad_id: int, samples: Sequence[Tokens], dummy: Tokens | None) -> dict[str, Any]:
+def padded(family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens]) -> dict[str, Any]:
     """One row a sample, padded on the right. Padding is masked by position, since its id may be the end token's."""
     lengths = np.array([len(sample.ids) for sample in samples])
     width = int(lengths.max())
     places = [(row, 0, sample) for row, sample in enumerate(samples)]
-    if dummy is not None:
-        # There are no other images in the batch, so it may go into any row's padding.
+    if dummies:
+        # The batch has no other media of a dummy's kind, so it may go into any row's padding.
         row = int(lengths.argmin())
-        places.append((row, int(lengths[row]), dummy))
-        width = max(width, int(lengths[row]) + len(dummy.ids))
+        end = int(lengths[row])
+        for dummy in dummies:
+            places.append((row, end, dummy))
+            end += len(dummy.ids)
+        width = max(width, end)
     inputs = _fill(family, pad_id, (len(samples), width), places)
     inputs["attention_mask"] = torch.from_numpy((np.arange(width) < lengths[:, None]).astype(np.int64))
     return inputs
 
 
 def packed(
-    family: Family, pad_id: int, samples: Sequence[Tokens], dummy: Tokens | None, length: int | None
+    family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens], length: int | None
 ) -> dict[str, Any]:
     """One row, padded to `length`. With an attention mask or a cache, HF models would let samples see each other."""
-    segments = [*samples, dummy] if dummy is not None and len(dummy.ids) else [*samples]
+    segments = [*samples, *(dummy for dummy in dummies if len(dummy.ids))]
     if length is not None and (spare := length - sum(len(segment.ids) for segment in segments)):
         segments.append(Tokens.blank(spare, pad_id))
     lengths = np.array([len(segment.ids) for segment in segments])
@@ -48,10 +51,11 @@ def packed(
 
 def prompt(family: Family, sample: Tokens) -> dict[str, Any]:
     input_ids = torch.from_numpy(sample.ids.astype(np.int64))[None]
-    is_image = torch.zeros_like(input_ids, dtype=torch.bool)
-    for start, plan in sample.images:
-        is_image[0, start : start + plan.tokens] = True
-    extras = family.generation_inputs(is_image, [plan for _, plan in sample.images])
+    token_kinds = torch.zeros_like(input_ids)
+    for start, plan in sample.media:
+        for offset in plan.step_starts:
+            token_kinds[0, start + offset : start + offset + plan.step.tokens] = KIND_CODES[plan.kind]
+    extras = family.generation_inputs(token_kinds, [plan for _, plan in sample.media])
     return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), **extras}
 
 
@@ -68,8 +72,8 @@ def _fill(
         input_ids[row, offset:end] = sample.ids
         for start, stop in sample.answers:
             labels[row, offset + start : offset + stop] = sample.ids[start:stop]
-        if offset or sample.images:
-            positions[..., row, offset:end] = family.positions(len(sample.ids), sample.images)
+        if offset or sample.media:
+            positions[..., row, offset:end] = family.positions(len(sample.ids), sample.media)
     return {
         "input_ids": torch.from_numpy(input_ids),
         "labels": torch.from_numpy(labels),

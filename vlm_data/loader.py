@@ -36,7 +36,7 @@ class Loader:
     Args:
         batch_size: samples in a padded batch. With `group_by_length` they are of like length.
         max_tokens: the most tokens in a packed row. With `pad_rows` every row has just so many.
-        max_patches: the most rows of `pixel_values` in a packed row.
+        max_patches: the most rows of pixels, of images and videos together, in a packed row.
         num_workers: processes that read and decode. Default: this rank's share of the cores, at most 8.
         device: where batches arrive. Pixels go to a GPU as uint8 and are normalised there.
         dtype: of the pixels.
@@ -226,8 +226,12 @@ class Loader:
             raise
 
     def _make_pool(self, world_size: int) -> tuple[Drafter, Iterable[Draft | DataError]]:
-        room, dummy_media = self._planner.room(world_size), self._batching.has_dummy(world_size)
-        drafter = Drafter(self._mixture, room, dummy_media, self._pad_rows, self._batching.seed)
+        planner, batching = self._planner, self._batching
+        kinds = planner.allowed_kinds(world_size)
+        length = batching.max_tokens if self._pad_rows else None
+        drafter = Drafter(
+            self._mixture, planner.room(world_size), planner.dummies(world_size), kinds, length, batching.seed
+        )
         workers = self._workers.at_most(self._current_planner.steps(world_size))
         options = {"persistent_workers": workers.number > 0, "pin_memory": self._device.type == "cuda"}
         return drafter, mapped(drafter, self._orders, workers, **options)

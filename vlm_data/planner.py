@@ -17,6 +17,7 @@ from vlm_data.fitting import LengthLimit
 from vlm_data.index import Index
 from vlm_data.mixture import Mixture, Share
 from vlm_data.pool import Workers
+from vlm_data.sample import BOTH_KINDS, KIND_CODES, Tokens
 from vlm_data.schedule import Schedule
 from vlm_data.schedule.arrays import Batches, Costs, Integers
 from vlm_data.schedule.draw import Draw
@@ -118,16 +119,28 @@ class Planner:
         planner.costs(world_size)
         return planner
 
+    def dummies(self, world_size: int) -> tuple[Tokens, ...]:
+        """Only data with both images and videos makes every batch call the vision tower for each."""
+        wanted = self._batching.has_dummy(world_size)
+        return self._mixture.processor.dummies(wanted, both_kinds=wanted and self._kinds == BOTH_KINDS)
+
+    def allowed_kinds(self, world_size: int) -> int:
+        """The kinds of media that the dummies allow for. A record that was unreadable at indexing may have another."""
+        for_both = self._mixture.processor.dummies(self._batching.has_dummy(world_size))
+        return BOTH_KINDS if len(self.dummies(world_size)) == len(for_both) else self._kinds or KIND_CODES["image"]
+
     def room(self, world_size: int) -> Room | None:
         if self._batching.max_tokens is None:
             return None
-        dummy = self._mixture.processor.dummy(self._batching.has_dummy(world_size))
-        room = Room(int(self._batching.max_tokens), self._batching.max_patches, 0 if dummy is None else len(dummy.ids))
-        if room.tokens < room.dummy + FILLER_LENGTH:
-            raise ValueError(f"max_tokens is {room.tokens}, and a row must hold {room.dummy + FILLER_LENGTH} at least.")
-        if dummy is not None and dummy.patches > (room.patches or dummy.patches):
-            raise ValueError(f"max_patches is {room.patches}, and the smallest image has {dummy.patches}.")
-        return room
+        dummies, tokens, patches = self.dummies(world_size), int(self._batching.max_tokens), self._batching.max_patches
+        if tokens < (least := sum(len(dummy.ids) for dummy in dummies) + FILLER_LENGTH):
+            raise ValueError(f"max_tokens is {tokens}, and a row must hold {least} at least.")
+        if (least := sum(dummy.patches for dummy in dummies)) > (patches or least):
+            raise ValueError(f"max_patches is {patches}, and the smallest media that a row needs have {least}.")
+        # A row with one kind of media still needs the other's dummy, so every row leaves room for that.
+        for dummy in dummies[1:]:
+            tokens, patches = tokens - len(dummy.ids), patches and patches - dummy.patches
+        return Room(tokens, patches, len(dummies[0].ids) if dummies else 0)
 
     def costs(self, world_size: int) -> Costs | None:
         """Of all records. This is what opens or builds the tables, and one rank's plain batches do without."""
@@ -179,6 +192,11 @@ class Planner:
             tables = [index.costs(row_limit(source, room)) for source, index in pairs]
             self._costs[room] = tables[0] if len(tables) == 1 else np.concatenate(tables)  # one stays memory-mapped
         return self._costs[room]
+
+    @cached_property
+    def _kinds(self) -> int:
+        """The sum of the codes of the kinds of media in the data."""
+        return int(np.bitwise_or.reduce([np.bitwise_or.reduce(index.costs()["kinds"]) for index in self._indexes]))
 
     @cached_property
     def _counts(self) -> list[int]:

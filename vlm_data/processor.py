@@ -1,9 +1,9 @@
-"""A checkpoint's tokenizer, chat template and image transform, working together."""
+"""A checkpoint's tokenizer, chat template and media transform, working together."""
 
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from vlm_data.batch import Batch
 from vlm_data.buffers import release_freed_memory
 from vlm_data.chat import ChatEncoder, EncodedChat
 from vlm_data.checkpoint import Checkpoint
-from vlm_data.conversation import Conversation
+from vlm_data.conversation import Conversation, MediaPart
 from vlm_data.draft import Draft, Form
 from vlm_data.errors import DataError, Origin
 from vlm_data.families import pick_family
@@ -21,9 +21,11 @@ from vlm_data.fingerprint import as_json, digest_of
 from vlm_data.fitting import LengthLimit
 from vlm_data.formats import read_conversation
 from vlm_data.media.image import ImageInput, ProbedImage, probe
-from vlm_data.sample import Sample, Tokens
+from vlm_data.media.video import VideoInput
+from vlm_data.sample import Medium, Sample, Tokens
 from vlm_data.tokenizer import Tokenizer
-from vlm_data.transforms import ImagePlan, ImageTransform
+from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
+from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import WorkModel
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
@@ -34,7 +36,7 @@ class Processor:
 
     Attributes:
         context_length: the model's, or None if its files give none.
-        image_token_id: the id of an image's placeholders, or None for a text-only model.
+        image_token_id, video_token_id: the ids of the placeholders, or None for a text-only model.
         pad_token_id: the id that fills a padded row.
         work: estimates a sample's compute, for balancing ranks.
     """
@@ -56,25 +58,26 @@ class Processor:
         self._tokenizer = tokenizer = Tokenizer(checkpoint.load_tokenizer(), source, family.control_tokens)
         if missing := [token for token in family.control_tokens if token not in tokenizer.added_ids]:
             raise ValueError(f"The tokenizer of {checkpoint.name} lacks {', '.join(missing)}.")
-        self._chat = ChatEncoder(
-            tokenizer, source, chat_template_kwargs or {}, family.image_token, family.image_brackets
-        )
+        self.image_token_id = tokenizer.added_ids.get(family.image_token)
+        self.video_token_id = tokenizer.added_ids.get(family.video_token)
+        placeholders = {id_ for id_ in (self.image_token_id, self.video_token_id) if id_ is not None}
+        self._chat = ChatEncoder(tokenizer, source, chat_template_kwargs or {}, placeholders, family.markup)
 
         self.context_length = checkpoint.context_length
-        self.image_token_id = tokenizer.added_ids.get(family.image_token or "")
         self.pad_token_id = tokenizer.pad_id
         tower = family.tower(checkpoint.config.get("vision_config") or {})
         self.work = WorkModel.of(checkpoint.language_config, tower)
         variables = {**tokenizer.template_variables, **(chat_template_kwargs or {})}
         self._template_digest = digest_of([source, sorted(item for item in variables.items() if item[0] in source)])
-        self._dummy = self._make_dummy()
+        self._dummies = tuple(map(self._make_dummy, family.dummy_texts))
         release_freed_memory()  # parsing a vocabulary leaves about 90 MB
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **settings: Any) -> "Processor":
         """Load from a folder or the hub. The family and every default come from the checkpoint's files.
 
-        Settings: `min_pixels` and `max_pixels` (Qwen); `min_tiles` and `max_tiles` (InternVL); `chat_template`;
+        Settings: `min_pixels`, `max_pixels`, `max_frame_pixels` and `max_video_pixels` (Qwen); `min_tiles`,
+        `max_tiles` and `frame_prefix` (InternVL); `fps`, `max_frames` and `video_backend`; `chat_template` and
         `chat_template_kwargs`; and for the hub `revision`, `token`, `cache_dir` and `local_files_only`.
         """
         hub_options = {option: settings.pop(option) for option in _HUB_OPTIONS if option in settings}
@@ -86,10 +89,12 @@ class Processor:
         return cls(Checkpoint.from_hf(hf_processor), **settings)
 
     def with_settings(self, **settings: Any) -> "Processor":
-        """A processor with other pixel or tile limits, such as for one source of a mixture. It shares the tokenizer."""
+        """A processor with other media settings, such as for one source of a mixture. It shares the tokenizer."""
         other = copy.copy(self)
         other._family = copy.copy(self._family)
         other._apply(settings)
+        other._chat = copy.copy(self._chat)
+        other._chat.markup = other._family.markup
         return other
 
     def identity(self, *, with_limits: bool = True) -> dict[str, Any]:
@@ -97,13 +102,14 @@ class Processor:
         family = self._family
         shared = {"family": type(family).__name__, "tokenizer": self._tokenizer.digest, "model size": self.work}
         pixels = {} if self.transform is None else as_json(asdict(self.transform))
+        pixels.pop("video_backend", None)
         if with_limits:
             return shared | pixels | {"chat template": self._template_digest}
         return shared | {name: value for name, value in pixels.items() if name not in family.settings}
 
     @property
-    def transform(self) -> ImageTransform | None:
-        """The checkpoint's `QwenPatchify` or `InternVLTiling`."""
+    def transform(self) -> MediaTransform | None:
+        """The checkpoint's `QwenPatchify`, `Qwen3Patchify` or `InternVLTiling`."""
         return self._family.transform
 
     def __call__(
@@ -111,17 +117,18 @@ class Processor:
         messages: Sequence[Mapping[str, Any]],
         *,
         images: Sequence[ImageInput] | ImageInput | None = None,
+        videos: Sequence[VideoInput] | VideoInput | None = None,
         add_generation_prompt: bool = False,
     ) -> Batch:
         """One conversation as a batch of one: with labels, or with a generation prompt for `model.generate`."""
-        conversation = read_conversation({"messages": messages, "images": images})
+        conversation = read_conversation({"messages": messages, "images": images, "videos": videos})
         if not add_generation_prompt:
             sample = self.sample(conversation, Path())
-            batch = self.draft([sample], "padded").finish()
+            batch = self.draft([sample], "padded", self.dummies(False)).finish()
             if not sample.tokens.answers:
                 del batch["labels"]  # the loss would be NaN
             return batch
-        probed, plans = self._plan_images(conversation, Path())
+        probed, plans = self._plan_media(conversation, Path())
         tokens = Tokens.expand(self._chat.encode_for_generation(conversation), plans)
         return self.draft([Sample(tokens, probed)], "prompt").finish()
 
@@ -139,25 +146,27 @@ class Processor:
     def sample(
         self, conversation: Conversation, root: Path, limit: LengthLimit | None = None, origin: Origin | None = None
     ) -> Sample:
-        """Plan a training sample from text and image headers."""
-        images, plans = self._plan_images(conversation, root)
+        """Plan a training sample from text and the media's metadata."""
+        media, plans = self._plan_media(conversation, root)
         chat = self._chat.encode_for_training(conversation)
         fitted: tuple[str, ...] = ()
         if limit is not None and limit.is_exceeded(chat, plans):
-            choices = [self._choices(image, plan) for image, plan in zip(images, plans, strict=True)]
+            each = zip(conversation.media, media, plans, strict=True)
+            choices = [self._choices(*one, limit.min_media_fraction) for one in each]
             chat, plans, fitted = limit.fit(chat, choices, self._chat.closing_ids)
-        return Sample(Tokens.expand(chat, plans), images[: len(plans)], origin, fitted)
+        return Sample(Tokens.expand(chat, plans), media[: len(plans)], origin, fitted)
 
     def draft(
-        self, samples: Sequence[Sample], form: Form, dummy_media: bool = False, length: int | None = None
+        self, samples: Sequence[Sample], form: Form, dummies: Sequence[Tokens] = (), length: int | None = None
     ) -> Draft:
-        """Decode the samples' images. `Collator` is the public way to this. A packed row is padded to `length`."""
-        dummy = None if form == "prompt" else self.dummy(dummy_media)
-        return Draft(self._family, self.pad_token_id, samples, form, dummy, length)
+        """Decode the samples' media. `Collator` is the public way to this. A packed row is padded to `length`."""
+        return Draft(self._family, self.pad_token_id, samples, form, dummies, length)
 
-    def dummy(self, dummy_media: bool) -> Tokens | None:
-        """What a batch without images is given."""
-        return self._dummy if dummy_media or self._family.needs_pixels else None
+    def dummies(self, dummy_media: bool, both_kinds: bool = True) -> tuple[Tokens, ...]:
+        """One for each call of the vision tower that every batch must make. Without `both_kinds`, one is enough."""
+        if not dummy_media and not self._family.needs_pixels:
+            return ()
+        return self._dummies if both_kinds else self._dummies[:1]
 
     def _apply(self, settings: Mapping[str, Any], also_known: Sequence[str] = ()) -> None:
         settings = {name: value for name, value in settings.items() if value is not None}
@@ -166,22 +175,42 @@ class Processor:
             raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {self._name}. Its settings: {known}.")
         self._family.apply(settings)
 
-    def _plan_images(self, conversation: Conversation, root: Path) -> tuple[list[ProbedImage], list[ImagePlan]]:
-        images, plans = [], []
-        for part in conversation.images:
+    def _plan_media(self, conversation: Conversation, root: Path) -> tuple[list[Medium], list[MediaPlan]]:
+        media: list[Medium] = []
+        plans: list[MediaPlan] = []
+        for part in conversation.media:
             if self.transform is None:
-                raise DataError("it has an image, but the model is text-only.")
-            images.append(image := probe(part.source, root))
-            plans.append(self.transform.plan(image.height, image.width, part.options))
-        return images, plans
+                raise DataError(
+                    f"it has {'an image' if part.kind == 'image' else 'a video'}, but the model is text-only."
+                )
+            if part.kind == "image":
+                media.append(image := probe(part.source, root))
+                plans.append(self.transform.plan(image.height, image.width, part.options))
+            else:
+                media.append(video := self.transform.probe_video(part.source, root, part.options))
+                plans.append(self._with_text(self.transform.plan_video(video, part.options)))
+        return media, plans
 
-    def _choices(self, image: ProbedImage, plan: ImagePlan) -> list[ImagePlan]:
+    def _choices(self, part: MediaPart, medium: Medium, plan: MediaPlan, least_share: float) -> list[MediaPlan]:
         assert self.transform is not None
-        return [plan, *self.transform.smaller_plans(image.height, image.width, plan)]
+        if isinstance(plan, ImagePlan):
+            smaller = self.transform.smaller_plans(medium.height, medium.width, plan)
+            return [plan, *(choice for choice in smaller if choice.tokens >= plan.tokens * least_share)]
+        assert not isinstance(medium, ProbedImage)
+        return [
+            plan,
+            *map(self._with_text, self.transform.smaller_video_plans(medium, part.options, plan, least_share)),
+        ]
 
-    def _make_dummy(self) -> Tokens | None:
-        if self.transform is None:
-            return None
-        ids = self._tokenizer.encode(self._family.dummy_text)
-        slots = [position for position, id_ in enumerate(ids) if id_ == self.image_token_id]
-        return Tokens.expand(EncodedChat(ids, [], slots), [self._family.dummy_plan] * len(slots))
+    def _with_text(self, plan: VideoPlan) -> VideoPlan:
+        ids = self._tokenizer.encode(self._family.video_text(plan))
+        slots = tuple(position for position, id_ in enumerate(ids) if id_ == self.video_token_id)
+        return replace(plan, text=tuple(ids), slots=slots)
+
+    def _make_dummy(self, text: str) -> Tokens:
+        ids, plan = self._tokenizer.encode(text), self._family.dummy_plan
+        # A video without its text: the positions are given, so the model does not look for it.
+        video = VideoPlan(plan, (0,), (0.0,), 1.0, (self.video_token_id or 0,), (0,))
+        by_id: dict[int | None, MediaPlan] = {self.video_token_id: video, self.image_token_id: plan}
+        slots = [position for position, id_ in enumerate(ids) if id_ in by_id]
+        return Tokens.expand(EncodedChat(ids, [], slots), [by_id[ids[slot]] for slot in slots])

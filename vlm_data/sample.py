@@ -1,8 +1,8 @@
-"""One conversation as token ids and a size plan per image. No pixel has been decoded yet."""
+"""One conversation as token ids and a plan per image or video. No pixel has been decoded yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,13 @@ from vlm_data.batch import IGNORE_INDEX
 from vlm_data.chat import EncodedChat
 from vlm_data.errors import DataError, Origin
 from vlm_data.media.image import ProbedImage
-from vlm_data.transforms import ImagePlan
+from vlm_data.media.video import ProbedVideo
+from vlm_data.transforms.plans import MediaPlan, VideoPlan
+
+Medium: TypeAlias = ProbedImage | ProbedVideo
+
+KIND_CODES = {"image": 1, "video": 2}  # as in Qwen's mm_token_type_ids
+BOTH_KINDS = 3
 
 
 class Tokens(NamedTuple):
@@ -19,7 +25,7 @@ class Tokens(NamedTuple):
 
     ids: NDArray[np.int32]
     answers: list[tuple[int, int]]  # start and end of each supervised span
-    images: list[tuple[int, ImagePlan]]  # with the first token of each
+    media: list[tuple[int, MediaPlan]]  # with the first token of each
 
     @property
     def supervised(self) -> int:
@@ -27,26 +33,31 @@ class Tokens(NamedTuple):
 
     @property
     def patches(self) -> int:
-        return sum([plan.cells for _, plan in self.images])
+        return sum([plan.cells for _, plan in self.media])
+
+    @property
+    def kinds(self) -> int:
+        """The sum of the `KIND_CODES` of the kinds of media that it has."""
+        return sum({KIND_CODES[plan.kind] for _, plan in self.media})
 
     @classmethod
     def blank(cls, length: int, pad_id: int) -> "Tokens":
         return cls(np.full(length, pad_id, np.int32), [], [])
 
     @classmethod
-    def expand(cls, chat: EncodedChat, plans: list[ImagePlan]) -> "Tokens":
-        """Repeat each image's placeholder as often as its plan says."""
+    def expand(cls, chat: EncodedChat, plans: list[MediaPlan]) -> "Tokens":
+        """Put what each plan says in the place of its one placeholder."""
         ids = np.array(chat.ids, np.int32)
         if not plans:
             return cls(ids, chat.answers, [])
         repeats = np.ones(len(ids), np.intp)
-        repeats[chat.image_slots] = [plan.tokens for plan in plans]
+        repeats[chat.media_slots] = [plan.tokens for plan in plans]
         moved = np.concatenate([[0], repeats.cumsum()])
-        return cls(
-            ids.repeat(repeats),
-            [(int(moved[start]), int(moved[end])) for start, end in chat.answers],
-            list(zip(moved[chat.image_slots].tolist(), plans, strict=True)),
-        )
+        ids, media = ids.repeat(repeats), list(zip(moved[chat.media_slots].tolist(), plans, strict=True))
+        for start, plan in media:
+            if isinstance(plan, VideoPlan):
+                ids[start : start + plan.tokens] = plan.ids()
+        return cls(ids, [(int(moved[start]), int(moved[end])) for start, end in chat.answers], media)
 
 
 @dataclass(slots=True, eq=False)
@@ -54,10 +65,10 @@ class Sample:
     """An item of a `ConversationDataset`. A `Collator` turns samples into a batch."""
 
     tokens: Tokens
-    images: list[ProbedImage]
+    media: list[Medium]
     origin: Origin | None = None
     fitted: tuple[str, ...] = ()  # any of "shrunk", "shortened" and "truncated"
-    augment: Callable[[ProbedImage, int], ProbedImage] | None = None  # given each image and its number
+    augment: Callable[[Iterable[ProbedImage], int], Iterable[ProbedImage]] | None = None  # frames, medium's number
     error_budget: float | None = None  # set if the sample is to be skipped when it is bad
     error: DataError | None = None  # set if it is known to be bad, and then it has no tokens
 

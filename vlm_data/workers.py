@@ -13,8 +13,10 @@ from vlm_data.fitting import LengthLimit
 from vlm_data.index.build import measure
 from vlm_data.mixture import Mixture
 from vlm_data.planner import Plan, row_limit
-from vlm_data.sample import Sample
+from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.packing import Room
+
+_REBUILD = "Run `vlm-data index --rebuild`."
 
 
 class Order(NamedTuple):
@@ -23,7 +25,7 @@ class Order(NamedTuple):
     epoch: int
     slots: list[int]
     records: list[int]
-    planned: list[tuple[int, int, int, int]]  # the costs of a packed row's samples
+    planned: list[tuple[int, ...]]  # the costs of a packed row's samples
 
 
 class Orders:
@@ -44,10 +46,19 @@ class Orders:
 
 
 class Drafter:
-    def __init__(self, mixture: Mixture, room: Room | None, dummy_media: bool, pad_rows: bool, seed: int) -> None:
-        self._processor, self._room, self._dummy_media, self._seed = mixture.processor, room, dummy_media, seed
+    def __init__(
+        self,
+        mixture: Mixture,
+        room: Room | None,
+        dummies: tuple[Tokens, ...],
+        kinds: int,
+        length: int | None,
+        seed: int,
+    ) -> None:
+        """`kinds` are the kinds of media that a sample may have. A packed row is padded to `length`."""
+        self._processor, self._room, self._dummies, self._kinds = mixture.processor, room, dummies, kinds
         self._form: Form = "padded" if room is None else "packed"
-        self._length = room.tokens if room is not None and pad_rows else None
+        self._length, self._seed = length, seed
         self._sources = [(source, row_limit(source, room)) for source in mixture.sources.values()]
         self._firsts = [0, *accumulate(mixture.sizes)]
 
@@ -56,12 +67,16 @@ class Drafter:
             samples = []
             for slot, record in zip(order.slots, order.records, strict=True):
                 source, limit, index = self._locate(record)
-                samples.append(source.sample(index, limit, (self._seed, order.epoch, slot)))
+                sample = source.sample(index, limit, (self._seed, order.epoch, slot))
+                if sample.tokens.kinds & ~self._kinds:  # this rank alone would call the vision tower twice
+                    cause = f"no record with its kind of media could be read when the data was indexed. {_REBUILD}"
+                    sample = source.skip(DataError(cause, sample.origin))
+                samples.append(sample)
             if self._room is not None and not self._room.holds(
                 sum(map(len, samples)), sum([sample.tokens.patches for sample in samples])
             ):
                 samples = list(map(self._as_planned, samples, order.records, order.planned))
-            return self._processor.draft(samples, self._form, self._dummy_media, self._length)
+            return self._processor.draft(samples, self._form, self._dummies, self._length)
         except DataError as error:
             return error  # if raised, torch would bury the message in a worker's traceback
 
@@ -73,10 +88,10 @@ class Drafter:
         number = bisect_right(self._firsts, record) - 1
         return *self._sources[number], record - self._firsts[number]
 
-    def _as_planned(self, sample: Sample, record: int, planned: tuple[int, int, int, int]) -> Sample:
+    def _as_planned(self, sample: Sample, record: int, planned: tuple[int, ...]) -> Sample:
         """A row is over its limit only if media changed after indexing. Shrink what has outgrown its place."""
         assert self._room is not None
-        tokens, supervised, patches, _ = planned
+        tokens, supervised, patches, *_ = planned
         source, limit, index = self._locate(record)
         limit = replace(limit, max_length=tokens or 1, name="its length when it was indexed")
         if self._room.patches is not None:
@@ -94,4 +109,4 @@ class Drafter:
                 return replace(sample, tokens=shrunk, fitted=(*{*sample.fitted, "shrunk"},))
         then = f"had {tokens:,}" if tokens else "could not be read"
         cause = f"it has {len(sample):,} tokens but {then} when it was indexed, and no longer fits its row."
-        return source.skip(DataError(f"{cause} Run `vlm-data index --rebuild`.", sample.origin))
+        return source.skip(DataError(f"{cause} {_REBUILD}", sample.origin))

@@ -16,7 +16,7 @@ _CHAT_TEMPLATE = """
 {%- for turn in messages %}
     {{- "<|im_start|>" + turn.role + "\\n" }}
     {%- for part in ([{"text": turn.content}] if turn.content is string else turn.content) %}
-        {{- part.text if "text" in part else "<|vision_start|><|image_pad|><|vision_end|>" }}
+        {{- part.text if "text" in part else "<|vision_start|><|" + part.type + "_pad|><|vision_end|>" }}
     {%- endfor %}
     {{- "<|im_end|>\\n" }}
 {%- endfor %}

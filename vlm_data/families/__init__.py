@@ -3,9 +3,9 @@
 from vlm_data.checkpoint import Checkpoint
 from vlm_data.families.base import Family
 from vlm_data.families.internvl import InternVL, OriginalInternVL
-from vlm_data.families.qwen import QwenVL
+from vlm_data.families.qwen import Qwen3VL, Qwen25VL, QwenVL
 
-_FAMILIES = (QwenVL, InternVL, OriginalInternVL, Family)
+_FAMILIES = (Qwen3VL, Qwen25VL, QwenVL, InternVL, OriginalInternVL, Family)
 
 
 def pick_family(checkpoint: Checkpoint) -> type[Family]:

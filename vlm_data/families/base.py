@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vlm_data.chat import Markup
 from vlm_data.checkpoint import Checkpoint
-from vlm_data.transforms import ImagePlan, ImageTransform
+from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
+from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import Tower
 
 _MEDIA_KEY = re.compile("vision|visual|image|img|audio")
@@ -20,15 +22,16 @@ class Family:
     """An instance travels with every batch from a worker, so it holds only a few numbers."""
 
     settings: ClassVar[tuple[str, ...]] = ()
-    image_token: ClassVar[str | None] = None  # what the chat template writes for an image
-    image_brackets: ClassVar[tuple[str, str]] = ("", "")  # added around it, where the template does not
+    image_token: ClassVar[str] = ""  # the placeholders
+    video_token: ClassVar[str] = ""
+    video_key: ClassVar[str] = "pixel_values"  # the model calls its vision tower once for each key
     control_tokens: ClassVar[tuple[str, ...]] = ()
     position_axes: ClassVar[tuple[int, ...]] = ()  # in front of [batch, length]
     takes_extra_keys: ClassVar[bool] = True  # a packed row's boundaries, and num_items_in_batch
     needs_pixels: ClassVar[bool] = False  # even in a batch of text
-    dummy_text: ClassVar[str] = ""
+    dummy_texts: ClassVar[tuple[str, ...]] = ()  # one for each such key, the images' first
     dummy_plan: ImagePlan
-    transform: ImageTransform | None = None
+    transform: MediaTransform | None = None
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         pass
@@ -51,14 +54,25 @@ class Family:
     def chat_template(self, checkpoint: Checkpoint) -> str | None:
         return checkpoint.chat_template
 
-    def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int64]:
-        """One sample's position ids, or what broadcasts to them. `images` gives each one's first token."""
+    @property
+    def markup(self) -> Markup:
+        return ()
+
+    def video_text(self, plan: VideoPlan) -> str:
+        """What a video's one placeholder stands for, with a placeholder for each step."""
+        return self.video_token * plan.steps
+
+    def pixel_key(self, plan: MediaPlan) -> str:
+        return self.video_key if plan.kind == "video" else "pixel_values"
+
+    def positions(self, length: int, media: Sequence[tuple[int, MediaPlan]]) -> NDArray[np.int64]:
+        """One sample's position ids, or what broadcasts to them. `media` gives each one's first token."""
         return np.arange(length, dtype=np.int64)
 
-    def image_inputs(self, plans: Sequence[ImagePlan], has_dummy: bool) -> dict[str, torch.Tensor]:
-        """The keys that go with `pixel_values` in training. A dummy is the last plan."""
+    def media_inputs(self, plans: Sequence[MediaPlan], has_dummy: bool) -> dict[str, torch.Tensor]:
+        """The keys that go with the pixels in training. Dummies are the last plans."""
         return {}
 
-    def generation_inputs(self, is_image: torch.Tensor, plans: Sequence[ImagePlan]) -> dict[str, torch.Tensor]:
-        """The keys that `generate` needs besides ids, mask and pixels."""
+    def generation_inputs(self, token_kinds: torch.Tensor, plans: Sequence[MediaPlan]) -> dict[str, torch.Tensor]:
+        """The keys that `generate` needs besides ids, mask and pixels. A kind is 0 for text, 1 image and 2 video."""
         return {}

@@ -1,26 +1,21 @@
 """InternVL, in its Hugging Face form and in its original one."""
 
 import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from vlm_data.chat import Markup
 from vlm_data.checkpoint import Checkpoint
-from vlm_data.errors import DataError, require_positive
 from vlm_data.families.base import Family
-from vlm_data.media.image import ImageInput, ProbedImage, decode
-from vlm_data.media.pixels import resize
-from vlm_data.transforms import ImagePlan, ImageTransform, check_plain_pipeline
+from vlm_data.transforms.base import check_plain_pipeline
+from vlm_data.transforms.internvl import InternVLTiling
+from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
 from vlm_data.work import Tower
 
-MAX_TILES = 256
-_MOST_STRETCH = 1.51  # what the original rule does to a 3:2 photo on one tile
+_START, _CONTEXT, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 
 # The original models were trained on these exact strings.
 _SYSTEM_A = (
@@ -41,97 +36,20 @@ _ORIGINAL_TEMPLATE = """
 {%- for message in messages %}
     {{- headers[message["role"]] }}
     {%- for part in ([{"text": message["content"]}] if message["content"] is string else message["content"]) %}
-        {{- part["text"] if "text" in part else "<IMG_CONTEXT>" if part["tagged"] else "<IMG_CONTEXT>\\n" }}
+        {%- if "text" in part %}{{ part["text"] }}
+        {%- else %}{{ ("<video>" if part["type"] == "video" else "<IMG_CONTEXT>") + ("" if part["tagged"] else "\\n") }}
+        {%- endif %}
     {%- endfor %}
     {{- separator }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ headers["assistant"] }}{% endif %}"""
 
 
-@dataclass(frozen=True, kw_only=True)
-class InternVLTiling(ImageTransform):
-    """An image to float32 [tiles, 3, tile_size, tile_size], row by row, with the thumbnail last."""
-
-    min_tiles: int = 1
-    max_tiles: int = 12  # not counting the thumbnail
-    tile_size: int = 448
-    use_thumbnail: bool = True
-    dynamic: bool = True  # False: always one tile, whatever an image asks for
-    tokens_per_tile: int = 256
-    mean: Sequence[float] = (0.485, 0.456, 0.406)
-    std: Sequence[float] = (0.229, 0.224, 0.225)
-
-    def __post_init__(self) -> None:
-        require_positive(min_tiles=self.min_tiles, max_tiles=self.max_tiles, tile_size=self.tile_size)
-        if not self.min_tiles <= self.max_tiles <= MAX_TILES:
-            raise ValueError(f"max_tiles must be from min_tiles ({self.min_tiles}) to {MAX_TILES}.")
-
-    def __call__(
-        self, image: ImageInput, *, max_dynamic_patch: int | None = None, detail: str | None = None
-    ) -> torch.Tensor:
-        """`detail` is "low", "medium" or "high": at most 6, 12 or 24 tiles."""
-        return self._transform(image, {"max_dynamic_patch": max_dynamic_patch, "detail": detail})[0]
-
-    @property
-    def cell_side(self) -> int:
-        return self.tile_size
-
-    @property
-    def finished_cell_shape(self) -> tuple[int, ...]:
-        return (3, self.tile_size, self.tile_size)
-
-    def plan(self, height: int, width: int, options: Mapping[str, int]) -> ImagePlan:
-        most = options.get("max_dynamic_patch", self.max_tiles) if self.dynamic else 1
-        if most > MAX_TILES:
-            raise DataError(f'"max_dynamic_patch" is {most}, over the limit of {MAX_TILES}.')
-        best, best_gap = (1, 1), float("inf")
-        for columns, rows in _candidate_grids(min(self.min_tiles, most), most):
-            gap = abs(width / height - columns / rows)
-            # A tie goes to the larger canvas only if the image would cover more than half of it.
-            if gap < best_gap or (gap == best_gap and 2 * width * height > rows * columns * self.tile_size**2):
-                best, best_gap = (rows, columns), gap
-        return self._from_grid(*best)
-
-    def smaller_plans(self, height: int, width: int, plan: ImagePlan) -> Iterator[ImagePlan]:
-        fewer = plan.rows * plan.columns - 1
-        for most in range(fewer, 0, -1):
-            yield self.plan(height, width, {"max_dynamic_patch": most})
-        # Those alone leave gaps: a 3:2 photo goes from six tiles straight to one.
-        stretches = {
-            (rows, columns): abs(math.log(columns * height / (rows * width)))
-            for columns, rows in _candidate_grids(1, fewer)
-        }
-        for grid in sorted(stretches, key=stretches.__getitem__):
-            if stretches[grid] <= math.log(_MOST_STRETCH):
-                yield self._from_grid(*grid)
-
-    def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
-        side, pixels = self.tile_size, decode(image)
-        in_grid = plan.rows * plan.columns
-        canvas = resize(pixels, image.orientation, plan.rows * side, plan.columns * side)
-        ordered = canvas.reshape(plan.rows, side, plan.columns, side, 3).transpose(0, 2, 4, 1, 3)
-        out[:in_grid].reshape(ordered.shape)[...] = ordered
-        if plan.cells > in_grid:
-            out[-1] = resize(pixels, image.orientation, side, side).transpose(2, 0, 1)
-
-    def _from_grid(self, rows: int, columns: int) -> ImagePlan:
-        tiles = rows * columns + (self.use_thumbnail and rows * columns > 1)
-        return ImagePlan(rows, columns, tiles, tiles * self.tokens_per_tile)
-
-
-@cache
-def _candidate_grids(least: int, most: int) -> list[tuple[int, int]]:
-    """(columns, rows), fewest tiles first."""
-    counts = range(least, most + 1)
-    return [(columns, tiles // columns) for tiles in counts for columns in range(1, tiles + 1) if tiles % columns == 0]
-
-
 class InternVL(Family):
-    settings = ("min_tiles", "max_tiles")
-    image_token = "<IMG_CONTEXT>"
-    image_brackets = ("<img>", "</img>")
-    control_tokens = ("<img>", "<IMG_CONTEXT>", "</img>")
-    dummy_text = "<IMG_CONTEXT>"
+    settings = ("min_tiles", "max_tiles", "fps", "max_frames", "frame_prefix", "video_backend")
+    image_token = video_token = _CONTEXT
+    control_tokens = (_START, _CONTEXT, _END)
+    dummy_texts = (_CONTEXT,)
     transform: InternVLTiling
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -140,9 +58,19 @@ class InternVL(Family):
         self.dummy_plan = ImagePlan(1, 1, 1, self.transform.tokens_per_tile)
 
     def apply(self, settings: Mapping[str, Any]) -> None:
-        if settings and not self.transform.dynamic:
+        if settings.keys() & {"min_tiles", "max_tiles"} and not self.transform.dynamic:
             raise ValueError("This checkpoint has tiling switched off, so tile limits cannot apply.")
         super().apply(settings)
+
+    @property
+    def markup(self) -> Markup:
+        # The first prefix may share a token with the text before it, so it is tokenised with that text.
+        image = _START + _CONTEXT + _END
+        return (_CONTEXT, image), ("<video>", self._prefix(1) + image)
+
+    def video_text(self, plan: VideoPlan) -> str:
+        later = (f"{_END}\n{self._prefix(number)}{_START}{_CONTEXT}" for number in range(2, plan.steps + 1))
+        return _CONTEXT + "".join(later)
 
     def tower(self, vision_config: Mapping[str, Any]) -> Tower:
         width, layers = vision_config.get("hidden_size", 1024), vision_config.get("num_hidden_layers", 24)
@@ -152,7 +80,11 @@ class InternVL(Family):
     def serves(cls, checkpoint: Checkpoint) -> bool:
         return (checkpoint.model_type or checkpoint.processor_class) in ("internvl", "InternVLProcessor")
 
+    def _prefix(self, number: int) -> str:
+        return self.transform.frame_prefix.replace("{}", str(number))
+
     def _read_tiling(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Frames take the images' size and colours: the video processor's file is absent or wrong in releases."""
         saved = checkpoint.image_settings
         size = saved.get("size") or {}
         if not size.get("height") or size["height"] != size.get("width"):
@@ -175,7 +107,7 @@ class OriginalInternVL(InternVL):
 
     takes_extra_keys = False
     needs_pixels = True
-    dummy_text = ""  # `image_flags` tells the model to drop the tile
+    dummy_texts = ("",)  # `image_flags` tells the model to drop the tile
 
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:
@@ -191,7 +123,7 @@ class OriginalInternVL(InternVL):
         values = json.dumps([headers, separator, system], ensure_ascii=False)
         return f"{{% set headers, separator, system = {values} %}}{_ORIGINAL_TEMPLATE}"
 
-    def image_inputs(self, plans: Sequence[ImagePlan], has_dummy: bool) -> dict[str, torch.Tensor]:
+    def media_inputs(self, plans: Sequence[MediaPlan], has_dummy: bool) -> dict[str, torch.Tensor]:
         flags = np.ones(sum(plan.cells for plan in plans), np.int64)
         flags[-1] = not has_dummy
         return {"image_flags": torch.from_numpy(flags)}
@@ -202,6 +134,7 @@ class OriginalInternVL(InternVL):
         side = config.get("force_image_size") or vision["image_size"]
         return {  # the fallbacks are those of the original config class
             "tile_size": side,
+            "frame_prefix": "Frame-{}: ",  # its pretraining and fine-tuning scripts'
             "min_tiles": config.get("min_dynamic_patch", 1),
             "max_tiles": config.get("max_dynamic_patch", 6),
             "dynamic": config.get("dynamic_image_size", False),

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vlm_data.conversation import Conversation, Role, Turn
+from vlm_data.conversation import Conversation, MediaPart, Role, Turn
 from vlm_data.errors import DataError
-from vlm_data.formats.parts import as_list, place_images, read_content, read_image, same_names
+from vlm_data.formats.media import are_frames, read_media
+from vlm_data.formats.parts import as_list, is_empty, place_media, read_content, same_names
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -18,7 +19,7 @@ _ROLES: dict[str, Role] = {
 }
 # Training on a record while ignoring one of these would silently teach something else.
 _UNSUPPORTED_RECORD_KEYS = frozenset(
-    {"video", "videos", "audio", "audios", "tools", "functions", "objects", "history", "chat_template_kwargs"}
+    {"audio", "audios", "tools", "functions", "objects", "history", "chat_template_kwargs"}
     | {"chosen", "rejected", "rejected_response", "rejected_messages", "rejected_images"}
 )
 _UNSUPPORTED_TURN_KEYS = frozenset(
@@ -32,10 +33,13 @@ _UNSUPPORTED_TURN_KEYS = frozenset(
         "images",
         "image_url",
         "video",
+        "videos",
+        "video_url",
         "audio",
     }
 )
-_IMAGE_LIKE_KEY = re.compile("(image|img)s?(_?(path|url|file|name|filename)s?)?", re.IGNORECASE)
+_MEDIA_LIKE_KEY = re.compile("(image|img|video)s?(_?(path|url|file|name|filename)s?)?", re.IGNORECASE)
+_RECORD_VIDEO_OPTIONS = ("video_start", "video_end", "sample_fps")  # names too plain to be mere notes
 _LOSS_KEYS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train"})
 
 
@@ -62,21 +66,32 @@ def read_conversation(record: Any) -> Conversation:
         if turns[0].role == "system":
             raise DataError('the record has a "system" field and a different system turn. Keep one.')
         turns.insert(0, opening)
-    listed = [read_image(image) for image in as_list(_either(record, "images", "image"))]
-    conversation = Conversation(place_images(turns, listed))
+    turns = place_media(turns, _listed_videos(record), "video")
+    images = [read_media(image, "image") for image in as_list(_either(record, "images", "image"))]
+    conversation = Conversation(place_media(turns, images, "image"))
     if len(record) > 1:
         _refuse_misnamed(record, conversation)
     return conversation
 
 
+def _listed_videos(record: Mapping[str, Any]) -> list[MediaPart]:
+    if not (entries := as_list(_either(record, "videos", "video"))):
+        return []
+    shared = {key: record.get(key) for key in _RECORD_VIDEO_OPTIONS}
+    return [
+        read_media({**shared, "video": entry}, "video") for entry in ([entries] if are_frames(entries) else entries)
+    ]
+
+
 def _refuse_misnamed(record: Mapping[str, Any], conversation: Conversation) -> None:
-    """Beside real images or a system turn these keys are only notes. Alone, they would be lost."""
+    """Beside real media or a system turn these keys are only notes. Alone, they would be lost."""
     if record.get("system_prompt") and conversation.turns[0].role != "system":
         raise DataError('"system_prompt" is not read. Rename it "system", or remove it.')
-    if not conversation.images:
+    if not conversation.media:
         for key, value in record.items():
-            if _IMAGE_LIKE_KEY.fullmatch(str(key)) and not _is_empty(value):
-                raise DataError(f'"{key}" is not read, so the record has no image. Rename it "images", or remove it.')
+            if (match := _MEDIA_LIKE_KEY.fullmatch(str(key))) and not is_empty(value):
+                kind = "video" if match[1].lower() == "video" else "image"
+                raise DataError(f'"{key}" is not read, so the record has no {kind}. Rename it "{kind}s", or remove it.')
 
 
 def _read_turn(message: Any) -> Turn:
@@ -94,12 +109,12 @@ def _read_turn(message: Any) -> Turn:
     content = message.get("content")
     parts = read_content(message.get("value") if content is None else content)
     if role == "assistant" and not all(isinstance(part, str) for part in parts):
-        raise DataError("an answer holds an image, which a model cannot be trained to produce.")
+        raise DataError("an answer holds an image or video, which a model cannot be trained to produce.")
     return Turn(role, parts)
 
 
 def _either(record: Mapping[str, Any], first: str, second: str) -> Any:
-    values = [record[key] for key in (first, second) if not _is_empty(record.get(key))]
+    values = [record[key] for key in (first, second) if not is_empty(record.get(key))]
     if len(values) == 2 and not same_names(as_list(values[0]), as_list(values[1])):
         raise DataError(f'the record has both "{first}" and "{second}". Keep one.')
     return values[0] if values else None
@@ -107,9 +122,5 @@ def _either(record: Mapping[str, Any], first: str, second: str) -> Any:
 
 def _refuse(fields: Mapping[str, Any], unsupported: frozenset[str]) -> None:
     for key in sorted(unsupported.intersection(fields)):
-        if not _is_empty(fields[key]) and fields[key] != "[]":
+        if not is_empty(fields[key]) and fields[key] != "[]":
             raise DataError(f'"{key}" is not supported here, and training without it would be wrong.')
-
-
-def _is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | tuple | dict) and not value)

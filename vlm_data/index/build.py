@@ -34,10 +34,12 @@ def measure(dataset: ConversationDataset, limit: LengthLimit | None, indices: Se
             tokens = dataset.read(index, limit).tokens
         except DataError as error:
             errors.append(DataError(error.cause, error.origin))
-            costs.append((0, 0, 0, 0))
+            costs.append((0, 0, 0, 0, 0))
         else:
-            estimate = work.estimate(len(tokens.ids), [plan.cells for _, plan in tokens.images])
-            costs.append((len(tokens.ids), tokens.supervised, min(tokens.patches, _LARGEST), min(estimate, _LARGEST)))
+            # The vision tower's attention stays within each step of a video.
+            steps = [plan.step.cells for _, plan in tokens.media for _ in range(plan.steps)]
+            patches, estimate = min(tokens.patches, _LARGEST), min(work.estimate(len(tokens.ids), steps), _LARGEST)
+            costs.append((len(tokens.ids), tokens.supervised, patches, estimate, tokens.kinds))
     return np.array(costs, COSTS), errors
 
 

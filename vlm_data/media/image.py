@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vlm_data.errors import DataError
-from vlm_data.media.locate import MAX_MEDIA_BYTES, locate
+from vlm_data.media.locate import MAX_MEDIA_BYTES, REFERENCES, locate
 from vlm_data.media.pixels import Pixels, from_array, from_pillow
 
 ImageInput: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
@@ -47,17 +47,14 @@ def probe(source: ImageInput, root: Path = Path()) -> ProbedImage:
         # Opened but not loaded: forked workers would share its file position.
         source = Path(os.fsdecode(source.filename)).absolute()
     content: Path | bytes | Image.Image
-    if isinstance(source, str):
-        content, name = locate(source, root)
-    elif isinstance(source, os.PathLike):
-        content, name = root / source, str(root / source)
-    elif isinstance(source, bytes | bytearray | memoryview):
-        content, name = bytes(source), "the image given as bytes"
+    if isinstance(source, REFERENCES):
+        content, name = locate(source, root, "image")
     elif isinstance(source, Image.Image):
         content, name = source, "the PIL image"
     elif isinstance(source, np.ndarray | torch.Tensor):
         pixels = from_array(source)
-        return _within_limits(ProbedImage(pixels, "the image given as an array", *pixels.shape[:2]))
+        check_size(*pixels.shape[:2])
+        return ProbedImage(pixels, "the image given as an array", *pixels.shape[:2])
     else:
         raise DataError(f"an image must be a path, URL, bytes, PIL image, array or tensor, not {source!r:.80}.")
     with _reading(name):
@@ -79,6 +76,11 @@ def decode(image: ProbedImage) -> Pixels:
         data = content.read_bytes() if isinstance(content, Path) else content
         pixels = _decode_plain_jpeg(data)
         return from_pillow(_load_whole(Image.open(io.BytesIO(data), formats=_FORMATS))) if pixels is None else pixels
+
+
+def check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_IMAGE_PIXELS:
+        raise DataError(f"an image may have 1 to {MAX_IMAGE_PIXELS:,} pixels, not {width}x{height}.")
 
 
 def _load_whole(image: Image.Image) -> Image.Image:
@@ -119,13 +121,8 @@ def _check_file(content: Path | bytes) -> None:
 def _describe(image: Image.Image, content: Path | bytes | Image.Image, name: str) -> ProbedImage:
     orientation = _orientation(image)
     height, width = image.size if orientation >= 5 else image.size[::-1]
-    return _within_limits(ProbedImage(content, name, height, width, orientation))
-
-
-def _within_limits(image: ProbedImage) -> ProbedImage:
-    if not 0 < image.height * image.width <= MAX_IMAGE_PIXELS:
-        raise DataError(f"an image may have 1 to {MAX_IMAGE_PIXELS:,} pixels, not {image.width}x{image.height}.")
-    return image
+    check_size(height, width)
+    return ProbedImage(content, name, height, width, orientation)
 
 
 def _orientation(image: Image.Image) -> int:

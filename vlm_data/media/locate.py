@@ -6,6 +6,7 @@ import time
 from base64 import b64decode
 from functools import cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 import requests
@@ -20,9 +21,15 @@ HTTP_RETRY_PAUSES = (0.5, 2.0)
 _LONGEST_PATH = 4096
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
+REFERENCES = (str, os.PathLike, bytes, bytearray, memoryview)
 
-def locate(reference: str, root: Path) -> tuple[Path | bytes, str]:
-    """Return the file or its bytes, and a name for messages that holds no credentials."""
+
+def locate(reference: Any, root: Path, kind: str) -> tuple[Path | bytes, str]:
+    """From one of `REFERENCES`, the file or its bytes, and a name for messages that holds no credentials."""
+    if isinstance(reference, os.PathLike):
+        return root / reference, str(root / reference)
+    if not isinstance(reference, str):
+        return bytes(reference), f"the {kind} given as bytes"
     scheme, colon, _ = reference[:8].lower().partition(":")
     if colon and scheme == "data":
         return _decode_data_url(reference), "a data: URL"

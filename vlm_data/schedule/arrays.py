@@ -10,7 +10,8 @@ Integers: TypeAlias = NDArray[np.signedinteger[Any]]
 Costs: TypeAlias = NDArray[np.void]
 
 # One entry a sample. `patches` are rows of pixel_values, and `work` is estimated compute, in language tokens.
-COSTS = np.dtype([("tokens", "<i4"), ("supervised", "<i4"), ("patches", "<i4"), ("work", "<i4")])
+# `kinds` tells whether it has images, videos or both. The schedule does not read it.
+COSTS = np.dtype([("tokens", "<i4"), ("supervised", "<i4"), ("patches", "<i4"), ("work", "<i4"), ("kinds", "u1")])
 
 
 class Batches(NamedTuple):

@@ -44,7 +44,7 @@ class Draw:
 
     def _ceilings(self, costs: Costs, dummy: int) -> Iterator[Costs]:
         for order, count in self._sources:
-            ordered, most = costs.take(order), np.empty(count, COSTS)
+            ordered, most = costs.take(order), np.zeros(count, COSTS)
             first, last = _places(order, count, -1), _places(order, count, 0)
             with_dummy = ordered["tokens"] + np.int32(dummy) * (ordered["patches"] == 0)
             for name in ("supervised", "patches", "work", "tokens"):

@@ -30,7 +30,7 @@ class Room(NamedTuple):
 
     tokens: int
     patches: int | None = None
-    dummy: int = 0  # tokens that a row without patches must leave free; no image has fewer
+    dummy: int = 0  # tokens that a row without patches must leave free; no medium has fewer
 
     def spare(self, tokens: Count, patches: Count) -> Any:
         return self.tokens - tokens - self.dummy * (patches == 0)
@@ -111,7 +111,10 @@ def _fill(
         # A stand-in holds the slack together in one row, instead of a little in each.
         slack = int(count * _AIM * room.tokens) - int(pool["tokens"].sum(dtype=np.int64))
         if count > 1 and 0 < slack < room.tokens - room.dummy:
-            pool, samples = np.append(pool, np.array((slack, 0, 0, slack), COSTS)), np.insert(samples, len(samples), -1)
+            pool, samples = (
+                np.append(pool, np.array((slack, 0, 0, slack, 0), COSTS)),
+                np.insert(samples, len(samples), -1),
+            )
     # A little noise, so that a sample has other companions in each epoch.
     noise = random.randint(248, 265, len(pool), np.int64)
     sizes = pool["tokens"] + pool["patches"].astype(np.int64) * room.tokens // (room.patches or 2**62)

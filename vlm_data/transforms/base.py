@@ -1,30 +1,23 @@
-"""What every image transform shares: plan from a size, cut uint8 pixels to the plan, and finish them as floats."""
+"""What every transform shares for images, and for a video's frames once they are chosen."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from vlm_data.buffers import recycled_empty
-from vlm_data.formats.parts import read_image
+from vlm_data.conversation import Kind, Options
+from vlm_data.formats.media import read_options
 from vlm_data.media.image import ImageInput, ProbedImage, probe
+from vlm_data.transforms.plans import ImagePlan, MediaPlan
 
 _CACHE_SIZED = 150_000  # floats
-
-
-class ImagePlan(NamedTuple):
-    """Binding: the decoder delivers exactly this, so placeholders always match features. A cell is a patch or tile."""
-
-    rows: int
-    columns: int
-    cells: int
-    tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +26,7 @@ class ImageTransform(ABC):
     std: Sequence[float]
 
     @abstractmethod
-    def plan(self, height: int, width: int, options: Mapping[str, int]) -> ImagePlan:
+    def plan(self, height: int, width: int, options: Options) -> ImagePlan:
         """`options` are one image's own limits. Those meant for another family are passed over."""
 
     @abstractmethod
@@ -53,12 +46,28 @@ class ImageTransform(ABC):
     def finished_cell_shape(self) -> tuple[int, ...]:
         """Where this holds more values than a cell, each channel is repeated in time."""
 
+    @property
+    def frames_per_step(self) -> int:
+        return 1
+
+    def cell_shape(self, kind: Kind) -> tuple[int, int, int, int]:
+        """Channels, frames, height and width, while a cell is still uint8."""
+        return 3, self.frames_per_step if kind == "video" else 1, self.cell_side, self.cell_side
+
+    def cut_frames(self, frames: Iterable[ProbedImage], plan: MediaPlan, out: NDArray[np.uint8]) -> None:
+        """An image is one frame. A video's last frame is repeated to fill its step."""
+        steps, depth = out.reshape(plan.steps, plan.step.cells, *out.shape[1:]), out.shape[2]
+        for number, frame in enumerate(frames):
+            self.cut(frame, plan.step, steps[number // depth, :, :, number % depth])
+        for missing in range(number % depth + 1, depth):
+            steps[-1, :, :, missing] = steps[-1, :, :, missing - 1]
+
     def finish(self, cells: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Normalise uint8 cells on the device that they are on, with HF's float32 arithmetic."""
-        count, area = len(cells), self.cell_side**2
+        count, area = len(cells), math.prod(cells.shape[2:])
         shape = (count, *self.finished_cell_shape)
         on_cpu = cells.device.type == "cpu"
-        finished = recycled_empty(shape, dtype) if on_cpu else cells.new_empty(shape, dtype=dtype)
+        finished = recycled_empty(shape, dtype, pool=area) if on_cpu else cells.new_empty(shape, dtype=dtype)
         step = min(count, math.ceil(_CACHE_SIZED / (3 * area))) if on_cpu else count
         arrays: list[Any] = [
             cells.view(count, 3, 1, area),
@@ -80,10 +89,13 @@ class ImageTransform(ABC):
 
     def _transform(self, image: ImageInput, options: Mapping[str, Any]) -> tuple[torch.Tensor, ImagePlan]:
         probed = probe(image)
-        plan = self.plan(probed.height, probed.width, read_image(options).options)
-        cells = np.empty((plan.cells, 3, self.cell_side, self.cell_side), np.uint8)
-        self.cut(probed, plan, cells)
-        return self.finish(torch.from_numpy(cells), torch.float32), plan
+        plan = self.plan(probed.height, probed.width, read_options(options, "image"))
+        return self._cut_and_finish([probed], plan), plan
+
+    def _cut_and_finish(self, frames: Iterable[ProbedImage], plan: MediaPlan) -> torch.Tensor:
+        cells = np.empty((plan.cells, *self.cell_shape(plan.kind)), np.uint8)
+        self.cut_frames(frames, plan, cells)
+        return self.finish(torch.from_numpy(cells), torch.float32)
 
 
 def check_plain_pipeline(settings: Mapping[str, Any]) -> None:

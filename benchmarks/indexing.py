@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from pipelines import hf_inputs, hf_processor, read_records, stock_loader
+from pipelines import hf_inputs
+from stock import hf_processor, read_records, stock_loader
 from workloads import QWEN_SETTINGS, WORKLOADS, assets, write_mix
 
 import vlm_data as vd
@@ -33,7 +34,9 @@ def time_hf(data: str, workers: int, count: int) -> dict[str, Any]:
     processor = hf_processor(WORKLOADS["photos"], assets() / CHECKPOINT)
     records = read_records(Path(data))[:count]
     start = time.perf_counter()
-    batches = stock_loader(records, lambda some: list(map(len, hf_inputs(processor, some)["input_ids"])), workers)
+    batches = stock_loader(
+        WORKLOADS["photos"], records, lambda some: list(map(len, hf_inputs(processor, some)["input_ids"])), workers
+    )
     lengths = [length for batch in batches for length in batch]
     return {"speed": count / (time.perf_counter() - start), "lengths": lengths}
 

@@ -1,14 +1,14 @@
 """The contenders. Each yields batches of the same records, as float32 on the CPU."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
-from workloads import BATCH_SIZE, Workload
+from stock import hf_processor, read_records, stock_loader, with_labels
+from video_peers import hf_torchcodec, qwen_vl_utils
+from workloads import Workload
 
 Pipeline = Callable[[Workload, Path, Path, int], Iterable[Any]]  # workload, checkpoint, data, workers
 
@@ -17,7 +17,7 @@ def loader(workload: Workload, checkpoint: Path, data: Path, workers: int) -> It
     import vlm_data as vd
 
     dataset = vd.ConversationDataset(data, vd.Processor.from_pretrained(checkpoint, **workload.settings))
-    return vd.Loader(dataset, batch_size=BATCH_SIZE, shuffle=False, num_workers=workers)
+    return vd.Loader(dataset, batch_size=workload.batch_size, shuffle=False, num_workers=workers)
 
 
 def packed(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -33,18 +33,17 @@ def collator(workload: Workload, checkpoint: Path, data: Path, workers: int) -> 
     import vlm_data as vd
 
     processor = vd.Processor.from_pretrained(checkpoint, **workload.settings)
-    return stock_loader(vd.ConversationDataset(data, processor), vd.Collator(processor), workers)
+    return stock_loader(workload, vd.ConversationDataset(data, processor), vd.Collator(processor), workers)
 
 
 def hf(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
-    """The usual collate function. It masks only padding, which is less work than finding the answers."""
+    """The usual collate function."""
     processor = hf_processor(workload, checkpoint)
 
     def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
-        batch = hf_inputs(processor, records, padding=True, padding_side="right", return_tensors="pt")
-        return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+        return with_labels(hf_inputs(processor, records, padding=True, padding_side="right", return_tensors="pt"))
 
-    return stock_loader(read_records(data), collate, workers)
+    return stock_loader(workload, read_records(data), collate, workers)
 
 
 def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -60,7 +59,7 @@ def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Itera
         return {"messages": [first, *rest], "images": [_open(_image_path(record))]}
 
     return stock_loader(
-        read_records(data), lambda records: trl_collator([example(record) for record in records]), workers
+        workload, read_records(data), lambda records: trl_collator([example(record) for record in records]), workers
     )
 
 
@@ -75,34 +74,38 @@ def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
 
     def decode_and_resize(samples: list[vd.Sample]) -> None:
         for sample in samples:
-            for image, (_, plan) in zip(sample.media, sample.tokens.media, strict=True):
-                to_size = partial(resize, decode(image), image.orientation)
-                to_size(plan.rows * side, plan.columns * side)
-                if plan.cells > plan.rows * plan.columns:
-                    to_size(side, side)
+            for medium, (_, plan) in zip(sample.media, sample.tokens.media, strict=True):
+                size = plan.step
+                for image in [medium] if plan.kind == "image" else medium.frames(plan.picks, "pyav"):
+                    to_size = partial(resize, decode(image), image.orientation)
+                    to_size(size.rows * side, size.columns * side)
+                    if size.cells > size.rows * size.columns:
+                        to_size(side, side)
 
-    return stock_loader(list(vd.ConversationDataset(data, processor)), decode_and_resize, workers)
+    return stock_loader(workload, list(vd.ConversationDataset(data, processor)), decode_and_resize, workers)
 
 
 PIPELINES: dict[str, Pipeline] = {
     "hf": hf,
     "trl": trl,
+    "hf-torchcodec": hf_torchcodec,
+    "utils-torchcodec": partial(qwen_vl_utils, "torchcodec"),
+    "utils-decord": partial(qwen_vl_utils, "decord"),
     "loader": loader,
     "packed": packed,
     "collator": collator,
     "floor": floor,
 }
-PEERS = ("hf", "trl")
+VIDEO_PEERS = ("hf-torchcodec", "utils-torchcodec", "utils-decord")
+PEERS = ("hf", "trl", *VIDEO_PEERS)
 
 
-def stock_loader(dataset: Any, collate: Callable[[Any], Any], workers: int) -> Iterable[Any]:
-    return DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=collate)
-
-
-def hf_processor(workload: Workload, checkpoint: Path) -> Any:
-    from transformers import AutoProcessor
-
-    return AutoProcessor.from_pretrained(checkpoint, **workload.settings)
+def contenders(workload: Workload) -> list[str]:
+    """The floor needs media, and TRL's collator a vision processor. Rows of 8,192 tokens would shrink the videos."""
+    if workload.footage:
+        return [*VIDEO_PEERS, "loader", "collator", "floor"]
+    absent = {"floor": not workload.images, "trl": workload.checkpoint == "qwen3"}
+    return [name for name in ("hf", "trl", "loader", "packed", "collator", "floor") if not absent.get(name)]
 
 
 def hf_inputs(processor: Any, records: list[dict[str, Any]], **options: Any) -> Any:
@@ -112,11 +115,6 @@ def hf_inputs(processor: Any, records: list[dict[str, Any]], **options: Any) -> 
         _open(part["image"]) for parts in questions if isinstance(parts, list) for part in parts if "image" in part
     ]
     return processor(text=texts, **({"images": images} if images else {}), **options)
-
-
-def read_records(data: Path) -> list[dict[str, Any]]:
-    """Parsed before the clock starts, which favours the peers."""
-    return [json.loads(line) for line in data.read_text("utf-8").splitlines()]
 
 
 def _image_path(record: dict[str, Any]) -> str:

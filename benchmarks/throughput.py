@@ -1,4 +1,4 @@
-"""Samples per second and peak memory, beside the HF processor and TRL's collator.
+"""Samples per second and peak memory, beside the HF processor, TRL's collator and qwen-vl-utils.
 
     VLM_DATA_ASSETS=... python benchmarks/throughput.py [WORKLOAD ...]
 
@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from pipelines import PEERS, PIPELINES
+from pipelines import PEERS, PIPELINES, VIDEO_PEERS, contenders
 from workloads import WORKLOADS, assets, write_records
 
 
@@ -36,11 +36,16 @@ def check_same_output(name: str, data: Path) -> None:
 
     workload = WORKLOADS[name]
     arguments = (workload, assets() / "checkpoints" / workload.checkpoint, data, 0)
-    ours, theirs = (next(iter(PIPELINES[pipeline](*arguments))) for pipeline in ("loader", "hf"))
+    ours = next(iter(PIPELINES["loader"](*arguments)))
     # Under Qwen3's template our earlier answers keep their empty think block, so we make more tokens than HF.
-    keys = {"pixel_values", "image_grid_thw"} | ({"input_ids"} if workload.checkpoint != "qwen3" else set())
-    for key in keys & theirs.keys():
-        torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=1e-5)
+    keys = {"pixel_values", "image_grid_thw", "video_grid_thw"} | ({"input_ids"} if name != "text-qwen3" else set())
+    for peer in VIDEO_PEERS if workload.footage else ["hf"]:
+        theirs = next(iter(PIPELINES[peer](*arguments)))
+        for key in keys & theirs.keys():
+            torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=1e-5)
+        if workload.footage:  # qwen-vl-utils resizes in floats, which moves values by a level or so
+            difference = (ours["pixel_values_videos"] - theirs["pixel_values_videos"]).abs().mean()
+            assert difference < 0.005, f"{peer} differs by {difference} on average."
 
 
 def measure_speed(name: str, pipeline: str, data: Path, workers: int) -> float:
@@ -67,9 +72,7 @@ def compare(name: str, pipelines: list[str], worker_counts: list[int], repeats: 
     write_records(workload, data)
     write_records(replace(workload, records=workload.records // 4), trial)
     subprocess.run(_command("check", name, str(data)), check=True)
-    # The floor needs images, and TRL's collator a vision processor.
-    absent = {"floor": not workload.images, "trl": workload.checkpoint == "qwen3"}
-    pipelines = [pipeline for pipeline in pipelines if not absent.get(pipeline)]
+    pipelines = [pipeline for pipeline in contenders(workload) if pipeline in pipelines]
     best = {p: max(worker_counts, key=lambda workers, p=p: measure_speed(name, p, trial, workers)) for p in pipelines}
     # Fresh passes, taken in turns, so that neither a lucky trial nor a slow minute favours anyone.
     rounds = [{p: measure_speed(name, p, data, best[p]) for p in pipelines} for _ in range(repeats)]

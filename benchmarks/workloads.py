@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 
+from footage import Footage
+
 BATCH_SIZE = 8
 QWEN_SETTINGS = {"max_pixels": 1280 * 28 * 28}
 
@@ -20,6 +22,11 @@ class Workload:
     images: str | None  # a folder under data/images
     records: int
     settings: dict[str, int] = field(default_factory=dict)
+    footage: Footage | None = None
+
+    @property
+    def batch_size(self) -> int:
+        return 2 if self.footage else BATCH_SIZE
 
 
 WORKLOADS = {
@@ -29,6 +36,12 @@ WORKLOADS = {
     "documents": Workload("qwen2.5-vl", "documents", 896, QWEN_SETTINGS),
     "text": Workload("qwen2.5-vl", None, 30000),
     "text-qwen3": Workload("qwen3", None, 30000),
+    "video-360p": Workload("qwen2.5-vl", None, 256, footage=Footage()),
+    "video-720p": Workload("qwen2.5-vl", None, 48, footage=Footage("h264", 2, 15)),
+    "video-720p-qwen3": Workload("qwen3-vl", None, 48, footage=Footage("h264", 2, 10)),
+    "video-hevc": Workload("qwen2.5-vl", None, 32, footage=Footage("hevc", 2)),
+    "video-vp9": Workload("qwen2.5-vl", None, 32, footage=Footage("vp9", 2)),
+    "video-sparse": Workload("qwen2.5-vl", None, 32, {"max_frames": 16}, Footage("h264", 1, 600)),
 }
 
 
@@ -73,10 +86,13 @@ def write_mix(path: Path, count: int, shares: dict[str, float] | None = None) ->
 
 
 def write_records(workload: Workload, path: Path) -> None:
-    """Images repeat, since no pipeline here caches pixels. No conversation does, since tokenizers cache words."""
+    """Media repeat, since no pipeline here caches pixels. No conversation does, since tokenizers cache words."""
     chance = random.Random(0)
     sentences = _sentences()
     files = cycle(sorted((assets() / "data/images" / workload.images).iterdir())) if workload.images else None
+    kind = "video" if workload.footage else "image"
+    if workload.footage:
+        files = cycle(workload.footage.files(assets(), path.parent))
 
     def passage(most: int) -> str:
         return " ".join(chance.choices(sentences, k=chance.randint(1, most)))
@@ -92,7 +108,7 @@ def write_records(workload: Workload, path: Path) -> None:
             if files:
                 for message in messages:
                     message["content"] = [{"type": "text", "text": message["content"]}]
-                messages[0]["content"].insert(0, {"type": "image", "image": str(next(files))})
+                messages[0]["content"].insert(0, {"type": kind, kind: str(next(files))})
             out.write(json.dumps({"messages": messages}) + "\n")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 
+from vlm_data.media.image import decode
 from vlm_data.media.pixels import resize
 from vlm_data.media.video import probe_video
 
@@ -38,11 +39,15 @@ def write_clip(path, frames=50, rate=25, codec="libx264", size=(96, 64), options
         stream.cctx.thread_count = 1
         if turn:
             stream.set_display_rotation(*turn)
+        packets = []
         for number, time in enumerate(range(frames) if isinstance(frames, int) else frames):
             frame = av.VideoFrame.from_ndarray(picture(number, *size), "rgb24")
             frame.pts, frame.time_base = time, 1 / Fraction(rate)
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
+            packets += stream.encode(frame)
+        for number, packet in enumerate(packets + stream.encode()):
+            if "temporal-layers" in options.get("x265-params", ""):  # x265's own decoding times are too late there
+                packet.dts = number - 8
+            file.mux(packet)
     return path
 
 
@@ -69,4 +74,4 @@ def probed(source, **options):
 
 
 def upright_frames(video, picks, backend="pyav"):
-    return [resize(f.content, f.orientation, f.height, f.width) for f in video.frames(picks, backend)]
+    return [resize(decode(f), f.orientation, f.height, f.width) for f in video.frames(picks, backend)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as distributed
-from support import chat, noise, records_in, supervised, write_jsonl
+from support import chat, noise, records_in, supervised, video, write_jsonl
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -45,7 +45,7 @@ def fsdp2():
     return model
 
 
-def check_gradients(wrap, accumulate, **size):
+def check_gradients(wrap, accumulate, dataset=dataset, **size):
     """Each window's gradient is that of one process with all its samples in one padded batch."""
     model, loader = wrap(), vd.Loader(dataset, accumulate=accumulate, num_workers=1, **size)
     assert accumulate == 1 or len(loader) % accumulate  # the last window is short
@@ -77,6 +77,20 @@ def check_ddp():
 def check_fsdp2():
     check_gradients(fsdp2, 4, max_tokens=280)
     check_gradients(fsdp2, 3, batch_size=2, group_by_length=True)
+
+
+def check_image_and_video_beside_text():
+    frames = video([noise(56, 56, seed) for seed in range(3)], max_pixels=56 * 56)
+    questions = [(noise(56, 56), frames, "Q"), "Q", (frames, "Q"), "Q", (noise(56, 56), "Q"), (frames, "Q")]
+    both = vd.ConversationDataset([{"messages": chat(question, "A")} for question in questions], processor)
+    loader = vd.Loader(both, batch_size=1, shuffle=False, num_workers=0)
+    assert gathered(records_in([next(iter(loader))])) == [[0], [1]]
+    for wrap in (fsdp2, ddp):
+        check_gradients(wrap, 1, both, batch_size=1, shuffle=False)
+        check_gradients(wrap, 1, both, max_tokens=48)
+    model, sampler = fsdp2(), DistributedSampler(both, shuffle=False)
+    for batch in DataLoader(both, sampler=sampler, collate_fn=vd.Collator(processor)):
+        model(**batch).loss.backward()
 
 
 @torch.no_grad()

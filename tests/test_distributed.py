@@ -23,6 +23,7 @@ def run(demo, mixed_file, tmp_path_factory):
     [
         "ddp",
         "fsdp2",
+        "image_and_video_beside_text",
         "evaluation",
         "collator",
         "groups",

@@ -1,4 +1,4 @@
-"""Images over HTTP, from a server on the loopback interface."""
+"""Media over HTTP, from a server on the loopback interface."""
 
 import threading
 import time
@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from support import chat, encoded, noise, sample_of
+from clips import write_clip
+from support import assert_same_batch, chat, encoded, noise, sample_of
 
 import vlm_data as vd
 from vlm_data.media import locate
@@ -52,6 +53,14 @@ def server(monkeypatch):
 def fetch(processor, server, path):
     url = f"http://me:secret@127.0.0.1:{server.server_port}/{path}?signature=secret"
     return sample_of(processor, chat(({"type": "image_url", "image_url": {"url": url}}, "Q"), "A"))
+
+
+def test_a_video_is_fetched_once(tiny, server, tmp_path, monkeypatch):
+    path = write_clip(tmp_path / "a.mp4")
+    monkeypatch.setitem(globals(), "PICTURE", path.read_bytes())
+    part = {"type": "video_url", "video_url": {"url": f"http://127.0.0.1:{server.server_port}/a.mp4"}}
+    assert_same_batch(tiny(chat((part, "Q"), "A")), tiny(chat("Q", "A"), videos=path))
+    assert server.hits == {"a.mp4": 1}
 
 
 @pytest.mark.parametrize(("path", "requests"), [("fine", 1), ("busy", 2), ("dropped", 2)])

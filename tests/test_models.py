@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support import HF_VISION, QWEN_VL, asset, chat, noise, ours, sample_of, theirs
+from support import HF_VISION, QWEN_VL, asset, chat, noise, ours, sample_of, theirs, video
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import vlm_data as vd
@@ -35,16 +35,25 @@ def tiny_model(name):
     return model_class.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
 
 
+def frames(count, **options):
+    return video([noise(70, 130, seed) for seed in range(count)], min_pixels=64 * 64, **options)
+
+
+def token_kinds(processor, ids):
+    return (ids == processor.image_token_id) + 2 * (ids == processor.video_token_id)
+
+
 def conversations(name):
     text_only = chat("No picture, one turn.", "Fine.")
     if name == "qwen3":
         return [chat("One", "A.", "Two", "B, at length."), text_only]
     if name == "internvl3-hf":  # a tile is 256 tokens, and logits are large
-        return [text_only, chat((noise(60, 60), "What?"), "Noise."), chat(("And ", noise(50, 50, 1)), "More.")]
+        return [text_only, chat((noise(60, 60), "What?"), "Noise."), chat((frames(2), noise(50, 50)), "Both.")]
     return [
         chat((noise(120, 70), "What?"), "Noise.", "Sure?", "Yes."),
         text_only,
         chat(("First ", noise(60, 150, 1), noise(90, 90, 2), " and last"), "Alike."),
+        chat((frames(7, fps=0.7), "then", noise(60, 60), frames(2)), "All kinds."),
     ]
 
 
@@ -53,7 +62,7 @@ def separate_logits(name, processor, messages):
     inputs = dict(processor(messages))
     del inputs["position_ids"], inputs["labels"]
     if name in QWEN_VL:
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == processor.image_token_id).long()
+        inputs["mm_token_type_ids"] = token_kinds(processor, inputs["input_ids"])
     return tiny_model(name)(**inputs).logits[0]
 
 
@@ -103,12 +112,12 @@ def test_a_batch_gives_the_logits_of_separate_samples(request, name, packed):
 
 
 @pytest.mark.parametrize("name", QWEN_VL)
-def test_positions_equal_the_models_own(name):
-    batch = ours(name)(conversations(name)[2])
-    is_image = (batch["input_ids"] == ours(name).image_token_id).long()
-    expected, _ = tiny_model(name).model.get_rope_index(
-        batch["input_ids"], mm_token_type_ids=is_image, image_grid_thw=batch["image_grid_thw"]
-    )
+@pytest.mark.parametrize("number", [2, 3])
+def test_positions_equal_the_models_own(name, number):
+    batch = ours(name)(conversations(name)[number])
+    sizes = {key: value for key, value in batch.items() if "grid" in key}
+    kinds = token_kinds(ours(name), batch["input_ids"])
+    expected, _ = tiny_model(name).model.get_rope_index(batch["input_ids"], mm_token_type_ids=kinds, **sizes)
     assert torch.equal(batch["position_ids"][1:], expected)
     assert batch["position_ids"][0, 0].tolist() == list(range(expected.shape[-1]))
 
@@ -140,6 +149,29 @@ def test_generate_gives_what_it_gives_from_the_hf_processor(name, beams):
     ]
     assert torch.equal(*outputs)
     assert ours(name).decode(outputs[0][:, -4:]) == theirs(name).batch_decode(outputs[1][:, -4:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", HF_VISION)
+def test_generate_from_a_video_goes_on_as_training_would(name):
+    processor, question = ours(name), (frames(4, fps=0.8), noise(60, 60), "What is this?")
+    inputs = processor(chat(question), add_generation_prompt=True)
+    output = tiny_model(name).generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+    trained = tiny_model(name)(**processor(chat(question, "A"))).logits
+    assert (output.logits[0] - trained[:, inputs["input_ids"].shape[1] - 1]).abs().max() < 2e-4
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("medium", ["text", noise(60, 60), frames(3)], ids=["text", "image", "video"])
+def test_with_dummies_the_tower_runs_twice_and_the_loss_stays(name, packed, medium):
+    model, processor, calls = tiny_model(name), ours(name), []
+    samples = [sample_of(processor, chat((medium, "Q"), "A.")), sample_of(processor, chat("Q", "Longer. " * 99))]
+    plain, dummied = (vd.Collator(processor, packed=packed, dummy_media=flag)(samples) for flag in (False, True))
+    with torch.no_grad(), model.model.visual.register_forward_hook(lambda *_: calls.append(1)):
+        loss = model(**dummied).loss
+    assert len(calls) == 2
+    torch.testing.assert_close(loss, model(**plain).loss)
 
 
 def test_a_real_conversation_file_trains():

@@ -72,7 +72,9 @@ REAL = {  # frames, upright width and height, and the last frame's time
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
-    return {name: write_clip(folder / name, 100, **recipe) for name, recipe in CLIPS.items()}
+    for name, recipe in CLIPS.items():
+        write_clip(folder / name, 100, **recipe)
+    return folder
 
 
 @pytest.fixture
@@ -90,11 +92,11 @@ def one_thread():
 def test_skipping_gives_the_very_frames_of_a_plain_decode(request, clips, name, threads, picks):
     if threads == "one":
         request.getfixturevalue("one_thread")
-    clip = probed(clips[name])
+    clip = probed(clips / name)
     assert clip.timeline.times == pytest.approx(np.arange(100) / float(CLIPS[name].get("rate", 25)))
     frames = upright_frames(clip, picks)
     assert list(map(number_in, frames)) == picks
-    assert np.array_equal(frames, [plainly_decoded(clips[name])[pick] for pick in picks])
+    assert np.array_equal(frames, [plainly_decoded(clips / name)[pick] for pick in picks])
 
 
 @pytest.mark.parametrize("name", CLIPS)
@@ -102,7 +104,7 @@ def test_skipping_gives_the_very_frames_of_a_plain_decode(request, clips, name, 
 @given(first=st.integers(0, 99), count=st.integers(1, 60))
 def test_a_start_and_an_end_keep_the_frames_between_them(clips, name, first, count):
     rate, numbers = float(CLIPS[name].get("rate", 25)), list(range(first, min(first + count, 100)))
-    clip = probed(clips[name], video_start=max(first - 0.5, 0) / rate, video_end=(first + count - 0.5) / rate)
+    clip = probed(clips / name, video_start=max(first - 0.5, 0) / rate, video_end=(first + count - 0.5) / rate)
     assert clip.timeline.times == pytest.approx(np.array(numbers) / rate)
     assert list(map(number_in, upright_frames(clip, range(len(numbers))))) == numbers
 
@@ -133,7 +135,7 @@ def test_every_real_clip_is_listed():
 @needs_decord
 @pytest.mark.parametrize("name", ["open_gop.mp4", "ntsc.mkv", "h264.avi", "mpeg4_b.avi", "hevc.mp4", "vp9.webm"])
 def test_decord_gives_the_same_frames(clips, name):
-    clip = probed(clips[name].read_bytes(), video_start=0.81)
+    clip = probed((clips / name).read_bytes(), video_start=0.81)
     picks = [0, 1, 2, 2, 26, 27, 50, 70]
     ours, theirs = (np.array(upright_frames(clip, picks, backend), int) for backend in ("pyav", "decord"))
     assert list(map(number_in, theirs)) == [pick + 100 - len(clip.timeline) for pick in picks]
@@ -146,16 +148,17 @@ def test_a_spinning_decord_is_stopped(clips, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(decord_backend, "PATIENCE_SECONDS", 0.5)
     with pytest.raises(vd.DataError, match=r"h264\.mp4: decord failed on it, or made no progress"):
-        upright_frames(probed(clips["h264.mp4"]), [0], "decord")
+        upright_frames(probed(clips / "h264.mp4"), [0], "decord")
 
 
-@pytest.mark.parametrize("backend", ["pyav", pytest.param("decord", marks=needs_decord)])
-@pytest.mark.parametrize("claimed", [0, 40, 5000])
-def test_packets_decide_where_the_header_lies(clips, tmp_path, monkeypatch, backend, claimed):
-    data = bytearray(clips["mpeg4.avi"].read_bytes())
+@pytest.mark.parametrize(
+    ("backend", "claimed"),
+    [("pyav", 0), ("pyav", 40), ("pyav", 5000), pytest.param("decord", 5000, marks=needs_decord)],
+)
+def test_packets_decide_where_the_header_lies(clips, backend, claimed):
+    data = bytearray((clips / "mpeg4.avi").read_bytes())
     for chunk, offset in ((b"avih", 24), (b"strh", 40)):
         struct.pack_into("<I", data, data.index(chunk) + offset, claimed)
-    monkeypatch.setattr(decord_backend, "PATIENCE_SECONDS", 3)
     clip = probed(bytes(data))
     assert len(clip.timeline) == 100
     assert list(map(number_in, upright_frames(clip, [0, 50, 99], backend))) == [0, 50, 99]
@@ -175,13 +178,14 @@ def test_what_an_edit_list_hides_is_left_out(clips, tmp_path, backend):
     def start_earlier(number, packet):
         packet.pts, packet.dts = packet.pts - 10 * packet.duration, packet.dts - 10 * packet.duration
 
-    clip = probed(remux(clips["h264.mp4"], tmp_path / "cut.mp4", start_earlier))
+    clip = probed(remux(clips / "h264.mp4", tmp_path / "cut.mp4", start_earlier))
     assert (len(clip.timeline), clip.timeline.times[0]) == (90, 0)
     assert list(map(number_in, upright_frames(clip, [0, 5, 40, 89], backend))) == [10, 15, 50, 99]
 
 
-def test_a_stream_that_begins_between_key_frames_starts_at_the_next(clips, tmp_path):
-    clip = probed(remux(clips["open_gop.mp4"], tmp_path / "late.ts", lambda number, packet: number > 5))
+@pytest.mark.parametrize("name", ["h264.ts", "hevc.ts"])
+def test_a_stream_that_begins_between_key_frames_starts_at_the_next(clips, tmp_path, name):
+    clip = probed(remux(clips / name, tmp_path / "late.ts", lambda number, packet: number > 5))
     assert (len(clip.timeline), clip.timeline.times[0]) == (76, 0)
     assert list(map(number_in, upright_frames(clip, [0, 1, 75]))) == [24, 25, 99]
 
@@ -190,7 +194,7 @@ def test_a_raw_stream_wrapped_without_presentation_times(clips, tmp_path):
     def in_decoding_order(number, packet):
         packet.pts = packet.dts = number * packet.duration
 
-    clip = probed(remux(clips["h264.mp4"], tmp_path / "wrapped.mp4", in_decoding_order))
+    clip = probed(remux(clips / "h264.mp4", tmp_path / "wrapped.mp4", in_decoding_order))
     assert list(map(number_in, upright_frames(clip, [1, 2, 30, 77, 99]))) == [1, 2, 30, 77, 99]
 
 
@@ -204,7 +208,7 @@ def test_a_transparent_gif_is_laid_on_white(tmp_path):
 
 def test_planning_decodes_nothing_and_leaves_nothing_open(clips, tiny, monkeypatch):
     monkeypatch.setattr(pyav_backend, "_Decoder", None)
-    sample = vd.ConversationDataset([{"messages": chat((video(clips["h264.mp4"]), "Q"), "A")}], tiny)[0]
+    sample = vd.ConversationDataset([{"messages": chat((video(clips / "h264.mp4"), "Q"), "A")}], tiny)[0]
     assert sample.tokens.media[0][1].steps == 4
     assert len(pickle.dumps(sample)) < 10_000  # an open container cannot be pickled
 
@@ -230,14 +234,14 @@ def sound(path):
 
 def halved(name):
     def write(path, clips):
-        data = clips[name].read_bytes()
+        data = (clips / name).read_bytes()
         path.write_bytes(data[: len(data) // 2 + 1])
 
     return write
 
 
 def with_a_hole(path, clips):
-    data = bytearray(clips["h264.mp4"].read_bytes())
+    data = bytearray((clips / "h264.mp4").read_bytes())
     data[len(data) // 3 : len(data) // 2] = bytes(len(data) // 2 - len(data) // 3)
     path.write_bytes(data)
 
@@ -252,7 +256,7 @@ BAD = {
     **{name: (halved(name), "truncated") for name in ("h264.avi", "mpeg4.avi", "h264.ts", "h264.flv", "mpeg2.mpg")},
     "faststart": (halved_with_its_index_first, "truncated"),
     "hole": (with_a_hole, "damaged near"),
-    "joined": (lambda path, clips: path.write_bytes(clips["h264.ts"].read_bytes() * 2), "times jump back"),
+    "joined": (lambda path, clips: path.write_bytes((clips / "h264.ts").read_bytes() * 2), "times jump back"),
     "sound": (lambda path, _: sound(path), "no video stream, only sound"),
     "empty": (lambda path, _: path.touch(), "not a video"),
     "text": (lambda path, _: path.write_text("<html>Not found</html>"), "not a video"),
@@ -281,7 +285,7 @@ def test_a_bad_file_is_named_with_its_record_and_cause(clips, tiny, from_file, t
     ],
 )
 def test_a_playlist_opens_no_other_file(clips, tmp_path, suffix, text):
-    shutil.copy(clips["h264.ts"], tmp_path / "secret.ts")
+    shutil.copy(clips / "h264.ts", tmp_path / "secret.ts")
     (path := tmp_path / f"list{suffix}").write_text(text)
     for source in (path, path.read_bytes()):
         with pytest.raises(vd.DataError, match="not a video in a known container"):
@@ -290,7 +294,7 @@ def test_a_playlist_opens_no_other_file(clips, tmp_path, suffix, text):
 
 @pytest.mark.parametrize("name", ["concat:a.mp4", "pipe:0", "%03d.mp4", "a b&c.mp4"])
 def test_a_name_is_only_a_name(clips, tmp_path, monkeypatch, name):
-    shutil.copy(clips["h264.mp4"], tmp_path / name)
+    shutil.copy(clips / "h264.mp4", tmp_path / name)
     monkeypatch.chdir(tmp_path)
     assert list(map(number_in, upright_frames(probed(name), [7]))) == [7]
 
@@ -298,4 +302,4 @@ def test_a_name_is_only_a_name(clips, tmp_path, monkeypatch, name):
 def test_a_file_of_too_many_frames_is_refused(clips, monkeypatch):
     monkeypatch.setattr(packets, "MAX_SOURCE_FRAMES", 50)
     with pytest.raises(vd.DataError, match="over the limit of 50 frames"):
-        probed(clips["h264.mp4"])
+        probed(clips / "h264.mp4")

@@ -103,11 +103,10 @@ def opened(content: Path | bytes, name: str) -> Iterator[Container]:
     try:
         if isinstance(content, Path) and content.stat() and not content.is_file():
             raise DataError("it is not a regular file.")
-        try:
-            source = content if isinstance(content, Path) else io.BytesIO(content)
-            file = av.open(source, "r", options=_OPTIONS | _NO_DECODING)
-        except (ValueError, EOFError):
-            raise DataError(f"it is truncated, or not a video in a known container ({_KNOWN}).") from None
+        file = _open(content, _NO_DECODING)
+        if any(stream.cctx and not stream.cctx.width for stream in file.streams.video):
+            file.close()
+            file = _open(content, {"skip_frame": "all"})  # some codecs' headers are read only by their decoders
         with file:
             yield Container(file)
     except FileNotFoundError:
@@ -116,6 +115,13 @@ def opened(content: Path | bytes, name: str) -> Iterator[Container]:
         raise
     except (av.FFmpegError, OSError, ValueError) as error:
         raise DataError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _open(content: Path | bytes, options: dict[str, str]) -> InputContainer:
+    try:
+        return av.open(content if isinstance(content, Path) else io.BytesIO(content), "r", options=_OPTIONS | options)
+    except (ValueError, EOFError):
+        raise DataError(f"it is truncated, or not a video in a known container ({_KNOWN}).") from None
 
 
 def _avi_size(file: IO[bytes]) -> int:

@@ -37,7 +37,6 @@ def decode(
         "path": str(content.absolute()) if isinstance(content, Path) else None,
         "frames": np.searchsorted(shown, ticks).tolist(),
         "count": len(shown),
-        "can_seek": container.can_seek,
         "patience": PATIENCE_SECONDS,
     }
     pipe = subprocess.PIPE

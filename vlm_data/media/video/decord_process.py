@@ -14,13 +14,11 @@ def main() -> None:
     # This timer needs no interpreter, so it also ends a loop inside decord.
     faulthandler.dump_traceback_later(job["patience"] * (1 + job["count"] / 100_000), exit=True)
     reader = decord.VideoReader(job["path"] or io.BytesIO(sys.stdin.buffer.read()), num_threads=1)
-    # Elsewhere, decord's seeks land on other frames without a word.
-    seeks = job["can_seek"] and len(reader) == job["count"]
     last = -1
     for number in job["frames"]:
-        for _ in range(1 if seeks else number - last):
+        for _ in range(number - last):  # decord's seeks land on other frames in AVI files and open GOPs
             faulthandler.dump_traceback_later(job["patience"], exit=True)
-            frame = reader[number] if seeks else reader.next()
+            frame = reader.next()
         faulthandler.cancel_dump_traceback_later()
         pixels, last = frame.asnumpy(), number
         sys.stdout.buffer.writelines([struct.pack("=2I", *pixels.shape[:2]), pixels.data])

@@ -67,4 +67,8 @@ def _scan(container: Container, since: int | None, length: float, zero: int | No
     if least is None or not ticks:
         raise DataError("it has no frame that is shown.")
     read = np.array(ticks)
-    return PacketTable(np.unique(read), np.array(keys), least, end, bool((np.diff(read) > 0).all()))
+    shown = np.unique(read)
+    if beyond > _MOST_REORDERING:  # the last ones read may have gaps, where frames are still to come
+        count = np.searchsorted(shown - least, length, "right") + 1
+        shown, end = shown[:count], int(shown[min(count, len(shown) - 1)])
+    return PacketTable(shown, np.array(keys), least, end, bool((np.diff(read) > 0).all()))

@@ -123,6 +123,7 @@ def test_internvl_takes_one_tile_a_frame(clip):
 def test_frame_lists_have_their_true_times(tiny):
     assert stamps(stills(4), fps=0.5) == stamps(stills(4), sample_fps=0.5) == [1.0, 5.0]
     assert stamps(stills(5), timestamps=[3, 3.2, 10, 11, 60]) == [3.1, 10.5, 60.0]
+    assert stamps(stills(4), timestamps=[0, 4, 6, 9], video_start=1, video_end=7) == [5.0]
     assert stamps(stills(4)) == [0.2, 1.2]
     assert stamps(stills(40), sample_fps=10, fps=1) == [0.7, 3.2]  # frames 0, 13, 26 and 39
     assert stamps(stills(9), fps=1, max_frames=2, start=2, end=6) == [4.0]

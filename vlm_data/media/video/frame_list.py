@@ -36,7 +36,10 @@ class FrameList:
         if len(times) != len(sources):
             raise DataError(f'a video has {len(sources)} frames but {len(times)} "timestamps".')
         gap = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1 / rate
-        self.timeline = Timeline.of(times, times[-1] + gap, [] if "timestamps" in options else [rate], *span)
+        start, end = span
+        if "timestamps" in options and len(later := times[times >= start]):
+            start = later[0]  # unlike a file's frame, an earlier one is not known to be on screen still
+        self.timeline = Timeline.of(times, times[-1] + gap, [] if "timestamps" in options else [rate], start, end)
         self._sources, self._root = sources[self.timeline.first :], root
         self._first = probe(self._sources[0], root)
         self.height, self.width = self._first.height, self._first.width

@@ -71,9 +71,8 @@ class _Decoder:
                 if current is not None and ahead[0] > tick:
                     break
                 current, ahead = ahead, None
-            if current is None or (
-                ahead is None and np.diff(np.searchsorted(shown, [current[0], tick])) > _MOST_LOST_AT_END
-            ):
+            has_ended = current is not None and current[0] < tick and ahead is None
+            if current is None or (has_ended and ((current[0] < shown) & (shown <= tick)).sum() > _MOST_LOST_AT_END):
                 raise DataError(f"the file is truncated or damaged near {self._seconds(tick)}.")
             yield current[1]
 

@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True, help="a hub id or a folder")
     parser.add_argument("--data", required=True, help="a JSON or JSONL file of conversations")
-    parser.add_argument("--media-root", help="where image paths start (default: the data file's folder)")
+    parser.add_argument("--media-root", help="where media paths start (default: the data file's folder)")
     parser.add_argument("--output", help="a folder for the trained model")
     parser.add_argument("--max-length", type=int, default=8192)
     parser.add_argument("--batch-size", type=int, default=4)

@@ -12,9 +12,23 @@ from datasets import Dataset, Video
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import all_ranks, assert_same_batch, asset, chat, noise, ours, records_in, sample_of, text_of, video
+from support import (
+    all_ranks,
+    assert_same_batch,
+    asset,
+    chat,
+    noise,
+    ours,
+    records_in,
+    sample_of,
+    text_of,
+    video,
+    write_jsonl,
+)
+from typer.testing import CliRunner
 
 import vlm_data as vd
+from vlm_data.cli import app
 from vlm_data.index import Index
 from vlm_data.pool import Workers
 
@@ -311,6 +325,14 @@ def test_the_cost_table_is_exact(all_kinds):
         patches = sum(len(value) for key, value in batch.items() if key.startswith("pixel_values"))
         assert (cost["tokens"], cost["patches"]) == (batch["input_ids"].shape[1], patches)
     assert costs["kinds"][:4].tolist() == [0, 1, 2, 3]
+
+
+def test_the_index_command_builds_the_table_that_training_uses(demo, tiny, clip, tmp_path):
+    data = write_jsonl(tmp_path / "train.jsonl", [{"messages": chat("Q", "A"), "video": str(clip)}])
+    arguments = ["index", str(data), "--model", str(demo / "model"), "--fps", "1", "--max-frame-pixels", "6272"]
+    assert "120 patches" in CliRunner().invoke(app, arguments).output  # 5 pairs of 56x84 pixels
+    len(vd.Loader(vd.ConversationDataset(data, tiny.with_settings(fps=1, max_frame_pixels=6272)), max_tokens=999))
+    assert len(list((tmp_path / "cache/costs").iterdir())) == 1
 
 
 @pytest.mark.parametrize("limits", [{"max_tokens": 300}, {"max_tokens": 200, "max_patches": 400, "pad_rows": True}])

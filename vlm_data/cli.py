@@ -19,12 +19,17 @@ def index(
     data: Annotated[list[str], typer.Argument(help="The files, globs or folders of one dataset.")],
     model: Annotated[str, typer.Option(help="A hub id or a checkpoint folder.")],
     media_root: Annotated[
-        Path | None, typer.Option(help="Where image paths start. Default: the data's folder.")
+        Path | None, typer.Option(help="Where media paths start. Default: the data's folder.")
     ] = None,
     min_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
     max_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
     min_tiles: Annotated[int | None, typer.Option(help="As in training (InternVL).")] = None,
     max_tiles: Annotated[int | None, typer.Option(help="As in training (InternVL).")] = None,
+    fps: Annotated[float | None, typer.Option(help="As in training.")] = None,
+    max_frames: Annotated[int | None, typer.Option(help="As in training.")] = None,
+    max_frame_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
+    max_video_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
+    frame_prefix: Annotated[str | None, typer.Option(help="As in training (InternVL).")] = None,
     max_length: Annotated[int | None, typer.Option(help="Also measure the samples as fitted to this length.")] = None,
     on_error: Annotated[str, typer.Option(help='"raise" at a bad record, or "skip" and log it.')] = "raise",
     error_budget: Annotated[float, typer.Option(help="The share of records that may be skipped.")] = 0.01,
@@ -40,9 +45,11 @@ def index(
     from vlm_data.ranks import cores_per_rank
 
     sizes = {"min_pixels": min_pixels, "max_pixels": max_pixels, "min_tiles": min_tiles, "max_tiles": max_tiles}
+    video_sizes = {"max_frame_pixels": max_frame_pixels, "max_video_pixels": max_video_pixels}
+    frames = {"fps": fps, "max_frames": max_frames, "frame_prefix": frame_prefix}
     faults: dict[str, Any] = {"on_error": on_error, "error_budget": error_budget}
     try:
-        processor = Processor.from_pretrained(model, **sizes)
+        processor = Processor.from_pretrained(model, **sizes, **video_sizes, **frames)
         dataset = ConversationDataset(
             data, processor, media_root=media_root, max_length=max_length, cache_dir=cache_dir, **faults
         )

@@ -69,6 +69,6 @@ def _scan(container: Container, since: int | None, length: float, zero: int | No
     read = np.array(ticks)
     shown = np.unique(read)
     if beyond > _MOST_REORDERING:  # the last ones read may have gaps, where frames are still to come
-        count = np.searchsorted(shown - least, length, "right") + 1
+        count = int(np.searchsorted(shown - least, length, "right")) + 1
         shown, end = shown[:count], int(shown[min(count, len(shown) - 1)])
     return PacketTable(shown, np.array(keys), least, end, bool((np.diff(read) > 0).all()))

@@ -76,7 +76,7 @@ def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
         for sample in samples:
             for medium, (_, plan) in zip(sample.media, sample.tokens.media, strict=True):
                 size = plan.step
-                for image in [medium] if plan.kind == "image" else medium.frames(plan.picks, "pyav"):
+                for image in [medium] if plan.kind == "image" else medium.frames(plan.picks):
                     to_size = partial(resize, decode(image), image.orientation)
                     to_size(size.rows * side, size.columns * side)
                     if size.cells > size.rows * size.columns:

@@ -69,9 +69,9 @@ def plainly_decoded(path):
         return [np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) for frame in file.decode(video=0)]
 
 
-def probed(source, **options):
-    return probe_video(source, Path(), options, 2.0)
+def probed(source, backend="pyav", **options):
+    return probe_video(source, Path(), options, 2.0, backend)
 
 
-def upright_frames(video, picks, backend="pyav"):
-    return [resize(decode(f), f.orientation, f.height, f.width) for f in video.frames(picks, backend)]
+def upright_frames(video, picks):
+    return [resize(decode(f), f.orientation, f.height, f.width) for f in video.frames(picks)]

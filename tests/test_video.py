@@ -17,6 +17,7 @@ from support import (
     assert_same_batch,
     asset,
     chat,
+    encoded,
     noise,
     ours,
     records_in,
@@ -77,6 +78,8 @@ def test_all_forms_of_a_video_give_the_same_batch(tiny, clip):
         {"messages": chat(({"type": "video", "fps": 1}, "Q"), "A"), "videos": [clip]},
         {"messages": chat("Q", "A"), "video": {"path": clip.name, "fps": 1}, "images": None},
         tagged(videos=[{"video": clip.name, "fps": 1}]),
+        {"messages": chat("<image>Q", "A"), "video": {"path": clip.name, "fps": 1}},
+        {"messages": chat((video(clip.name), "Q"), "A"), "videos": [{"video": clip.name, "fps": 1}]},
     ]
     first, *others = (vd.Collator(tiny)([one]) for one in vd.ConversationDataset(records, tiny, media_root=clip.parent))
     assert first["video_grid_thw"][0, 0] == 5
@@ -101,8 +104,24 @@ def test_all_forms_of_a_frame_list_give_the_same_batch(tiny, from_file, tmp_path
     for fields in ({"video": "frames"}, {"video": names}, {"videos": [names]}, {"videos": [{"frames": names}]}):
         assert_same_batch(vd.Collator(tiny)([from_file({"messages": chat("<video>Q", "A"), **fields})[0]]), expected)
     array = np.stack(images)
-    for source in (array, torch.from_numpy(array).permute(0, 3, 1, 2), images):
+    for source in (array, torch.from_numpy(array).permute(0, 3, 1, 2), images, [{"bytes": encoded(i)} for i in images]):
         assert_same_batch(tiny(chat("Q", "A"), videos=source), expected)
+
+
+def test_a_folder_whose_order_is_in_doubt_is_refused(tmp_path):
+    for name in ("clip1.9.png", "clip1.10.png"):
+        noise(9, 9).save(tmp_path / name)
+    with pytest.raises(vd.DataError, match="decimal points"):
+        vd.InternVLTiling().video(tmp_path)
+
+
+def test_a_records_start_time_holds_for_its_listed_videos(tiny, clip, from_file):
+    listed, typed = from_file(
+        {"messages": chat("Q", "A"), "video": str(clip), "video_start": 8},
+        {"messages": chat((video(clip), "Q"), "A"), "video_start": 8},
+        on_error="skip",
+    )
+    assert listed.media[0].timeline.times[0] == 8 and "Put it in the part" in str(typed.error)
 
 
 def test_images_and_videos_keep_their_order_and_a_typed_tag_stays_text(tiny):
@@ -166,6 +185,11 @@ def test_a_frame_that_stays_on_screen_is_shown_for_its_whole_time(tiny, tmp_path
     assert numbers(tiny, path, nframes=6) == [0, 9, 9, 9, 9, 19]
     assert numbers(tiny, path, video_start=3, video_end=5) == [9]
     assert planned(tiny, path, nframes=6)[1].seconds_per_step == pytest.approx(10 / 3)
+
+
+def test_no_slide_is_taken_before_it_is_shown(tiny, tmp_path):
+    path = write_clip(tmp_path / "a.mkv", [0, 10, 20, 27, 47, 59], rate=1, options={"bf": "0"})
+    assert numbers(tiny, path) == [0, 1, 2, 3, 4, 5]
 
 
 def test_the_real_variable_clip_covers_its_time_evenly():
@@ -264,6 +288,7 @@ def test_a_setting_that_cannot_apply_raises(name, settings):
         (stills(2), {"timestamps": [1, 1]}, "rising"),
         ([noise(90, 60), noise(60, 90)], {}, "one shape"),
         ([noise(90, 60), "absent.png"], {}, "absent.png does not exist"),
+        (stills(2), {"timestamps": [0, 9], "start": 2, "end": 3}, "no frame lies between"),
         ([], {}, "list of frames is empty"),
         (np.zeros((9, 9, 3), np.uint8), {}, r"\[T, H, W, C\]"),
         (7, {}, "a video must be"),

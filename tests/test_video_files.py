@@ -6,6 +6,7 @@ import shutil
 import struct
 import time
 import wave
+from contextlib import suppress
 from fractions import Fraction
 from importlib.util import find_spec
 
@@ -28,6 +29,8 @@ CLIPS = {
     "h264.mp4": {"options": GOP},
     "open_gop.mp4": {"options": {"x264-params": "keyint=24:open-gop=1:b-adapt=0:bframes=3:scenecut=0"}},
     "baseline.mp4": {"options": {**GOP, "profile": "baseline"}},
+    "intra_refresh.mp4": {"options": {"x264-params": "keyint=24:intra-refresh=1"}},
+    "intra_refresh.ts": {"options": {"tune": "zerolatency", "x264-params": "keyint=24:intra-refresh=1"}},
     "all_keys.mp4": {"options": {"g": "1"}},
     "dense_keys.mp4": {"options": {"g": "2"}, "rate": 1},
     "interlaced.mp4": {"options": {"x264-params": "keyint=24:interlaced=1"}},
@@ -45,6 +48,7 @@ CLIPS = {
     "mpeg4.avi": {"codec": "mpeg4"},
     "mpeg4_b.avi": {"codec": "mpeg4", "options": {"bf": "2"}},
     "mpeg4_b.mp4": {"codec": "mpeg4", "options": {"bf": "2"}},
+    "mpeg1.mpg": {"codec": "mpeg1video"},
     "mpeg2.mpg": {"codec": "mpeg2video", "options": {"bf": "2"}},
     "mjpeg.avi": {"codec": "mjpeg"},
     "prores.mov": {"codec": "prores"},
@@ -113,16 +117,16 @@ def test_a_start_and_an_end_keep_the_frames_between_them(clips, name, first, cou
 @pytest.mark.parametrize("backend", ["pyav", pytest.param("decord", marks=needs_decord)])
 def test_real_clips_load_upright_with_the_right_frames(name, backend):
     path, (count, width, height, last) = asset(f"data/videos/{name}"), REAL[name]
-    clip = probed(path)
+    clip = probed(path, backend)
     assert (len(clip.timeline), clip.width, clip.height) == (count, width, height)
     assert clip.timeline.times[[0, -1]] == pytest.approx([0, last], abs=1e-3)
     picks = np.linspace(0, count - 1, 7).astype(int).tolist()
     if backend == "decord" and name.startswith("av1"):
         with pytest.raises(vd.DataError, match="decord does not read AV1"):
-            upright_frames(clip, picks, backend)
+            upright_frames(clip, picks)
         return
     everything = plainly_decoded.__wrapped__(path)
-    difference = np.abs(np.array(upright_frames(clip, picks, backend), int) - [everything[pick] for pick in picks])
+    difference = np.abs(np.array(upright_frames(clip, picks), int) - [everything[pick] for pick in picks])
     # decord's older FFmpeg rounds 10-bit and odd-sized colours in another way.
     assert difference.max() == 0 if backend == "pyav" or "h264" in name else difference.mean() < 1.5
 
@@ -135,10 +139,10 @@ def test_every_real_clip_is_listed():
 @needs_decord
 @pytest.mark.parametrize("name", ["open_gop.mp4", "ntsc.mkv", "h264.avi", "mpeg4_b.avi", "hevc.mp4", "vp9.webm"])
 def test_decord_gives_the_same_frames(clips, name):
-    clip = probed((clips / name).read_bytes(), video_start=0.81)
-    picks = [0, 1, 2, 2, 26, 27, 50, 70]
-    ours, theirs = (np.array(upright_frames(clip, picks, backend), int) for backend in ("pyav", "decord"))
-    assert list(map(number_in, theirs)) == [pick + 100 - len(clip.timeline) for pick in picks]
+    data, picks = (clips / name).read_bytes(), [0, 1, 2, 2, 26, 27, 50, 70]
+    both = [probed(data, backend, video_start=0.81) for backend in ("pyav", "decord")]
+    ours, theirs = (np.array(upright_frames(clip, picks), int) for clip in both)
+    assert list(map(number_in, theirs)) == [pick + 100 - len(both[0].timeline) for pick in picks]
     assert np.abs(ours - theirs).mean() < 1
 
 
@@ -148,7 +152,7 @@ def test_a_spinning_decord_is_stopped(clips, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(decord_backend, "PATIENCE_SECONDS", 0.5)
     with pytest.raises(vd.DataError, match=r"h264\.mp4: decord failed on it, or made no progress"):
-        upright_frames(probed(clips / "h264.mp4"), [0], "decord")
+        upright_frames(probed(clips / "h264.mp4", "decord"), [0])
 
 
 @pytest.mark.parametrize(
@@ -159,9 +163,9 @@ def test_packets_decide_where_the_header_lies(clips, backend, claimed):
     data = bytearray((clips / "mpeg4.avi").read_bytes())
     for chunk, offset in ((b"avih", 24), (b"strh", 40)):
         struct.pack_into("<I", data, data.index(chunk) + offset, claimed)
-    clip = probed(bytes(data))
+    clip = probed(bytes(data), backend)
     assert len(clip.timeline) == 100
-    assert list(map(number_in, upright_frames(clip, [0, 50, 99], backend))) == [0, 50, 99]
+    assert list(map(number_in, upright_frames(clip, [0, 50, 99]))) == [0, 50, 99]
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
@@ -178,9 +182,9 @@ def test_what_an_edit_list_hides_is_left_out(clips, tmp_path, backend):
     def start_earlier(number, packet):
         packet.pts, packet.dts = packet.pts - 10 * packet.duration, packet.dts - 10 * packet.duration
 
-    clip = probed(remux(clips / "h264.mp4", tmp_path / "cut.mp4", start_earlier))
+    clip = probed(remux(clips / "h264.mp4", tmp_path / "cut.mp4", start_earlier), backend)
     assert (len(clip.timeline), clip.timeline.times[0]) == (90, 0)
-    assert list(map(number_in, upright_frames(clip, [0, 5, 40, 89], backend))) == [10, 15, 50, 99]
+    assert list(map(number_in, upright_frames(clip, [0, 5, 40, 89]))) == [10, 15, 50, 99]
 
 
 @pytest.mark.parametrize("name", ["h264.ts", "hevc.ts"])
@@ -188,6 +192,36 @@ def test_a_stream_that_begins_between_key_frames_starts_at_the_next(clips, tmp_p
     clip = probed(remux(clips / name, tmp_path / "late.ts", lambda number, packet: number > 5))
     assert (len(clip.timeline), clip.timeline.times[0]) == (76, 0)
     assert list(map(number_in, upright_frames(clip, [0, 1, 75]))) == [24, 25, 99]
+
+
+def test_a_cut_that_kept_frames_from_before_its_start(clips, tmp_path):
+    def from_the_second_key_frame(number, packet):
+        first.extend([packet.pts] * (number > 0 and packet.is_keyframe))
+        if first:
+            packet.pts, packet.dts = packet.pts - first[0], packet.dts - first[0]
+        return bool(first)
+
+    first = []
+    clip = probed(remux(clips / "hevc.mp4", tmp_path / "cut.mkv", from_the_second_key_frame))
+    assert list(map(number_in, upright_frames(clip, [0, 1, 40, len(clip.timeline) - 1]))) == [24, 25, 64, 99]
+
+
+def test_a_stream_that_turns_on_its_side_is_not_stretched(tmp_path):
+    wide = write_clip(tmp_path / "wide.ts", range(20), options={"bf": "0"})
+    tall = write_clip(tmp_path / "tall.ts", range(20, 40), size=(64, 96), options={"bf": "0"})
+    with pytest.raises(vd.DataError, match="one shape"):
+        upright_frames(probed(wide.read_bytes() + tall.read_bytes()), [0, 39])
+
+
+@pytest.mark.parametrize("name", ["fragmented.mp4", "live.mkv", "h264.avi", "h264.flv", "wmv2.wmv", "mpeg2.mpg"])
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.floats(0, 0.99), st.integers(0, 255)), max_size=4), st.sampled_from([1500, 10**9]))
+def test_changed_bytes_give_frames_or_a_data_error(clips, name, changes, within):
+    data = bytearray((clips / name).read_bytes())
+    for place, value in changes:
+        data[int(place * min(len(data), within))] = value
+    with suppress(vd.DataError):
+        assert vd.Qwen3Patchify(max_frame_pixels=4096).video(bytes(data))[0].isfinite().all()
 
 
 def test_a_raw_stream_wrapped_without_presentation_times(clips, tmp_path):
@@ -254,6 +288,7 @@ def halved_with_its_index_first(path, clips):
 BAD = {
     **{name: (halved(name), "truncated") for name in ("h264.mp4", "fragmented.mp4", "ntsc.mkv", "vp9.webm")},
     **{name: (halved(name), "truncated") for name in ("h264.avi", "mpeg4.avi", "h264.ts", "h264.flv", "mpeg2.mpg")},
+    **{name: (halved(name), "truncated") for name in ("live.mkv", "wmv2.wmv", "animation.gif")},
     "faststart": (halved_with_its_index_first, "truncated"),
     "hole": (with_a_hole, "damaged near"),
     "joined": (lambda path, clips: path.write_bytes((clips / "h264.ts").read_bytes() * 2), "times jump back"),

@@ -12,7 +12,6 @@ from vlm_data.buffers import PixelBuffer
 from vlm_data.errors import DataError, Origin
 from vlm_data.families.base import Family
 from vlm_data.media.image import ProbedImage
-from vlm_data.media.video import Backend
 from vlm_data.sample import Sample, Tokens
 from vlm_data.transforms.plans import MediaPlan, VideoPlan
 
@@ -120,7 +119,7 @@ class Draft:
                 for number, (_, plan) in enumerate(sample.tokens.media):
                     key = family.pixel_key(plan)
                     out = buffers[key].array[done[key] : done[key] + plan.cells]
-                    transform.cut_frames(_frames(sample, number, transform.video_backend), plan, out)
+                    transform.cut_frames(_frames(sample, number), plan, out)
                     done[key] += plan.cells
             except DataError as error:
                 if sample.error_budget is None:
@@ -141,13 +140,13 @@ class Draft:
         return PixelBuffer.empty(shape, shared=shared)
 
 
-def _frames(sample: Sample, number: int, backend: Backend) -> Iterable[ProbedImage]:
+def _frames(sample: Sample, number: int) -> Iterable[ProbedImage]:
     medium, (_, plan) = sample.media[number], sample.tokens.media[number]
     if isinstance(medium, ProbedImage):
         frames: Iterable[ProbedImage] = [medium]
     else:
         assert isinstance(plan, VideoPlan)
-        frames = medium.frames(plan.picks, backend)
+        frames = medium.frames(plan.picks)
     return frames if sample.augment is None else sample.augment(frames, number)
 
 

@@ -66,27 +66,28 @@ def read_conversation(record: Any) -> Conversation:
         if turns[0].role == "system":
             raise DataError('the record has a "system" field and a different system turn. Keep one.')
         turns.insert(0, opening)
-    turns = place_media(turns, _listed_videos(record), "video")
     images = [read_media(image, "image") for image in as_list(_either(record, "images", "image"))]
-    conversation = Conversation(place_media(turns, images, "image"))
+    # LLaVA-Video's records mark their video with <image>.
+    turns = place_media(turns, _listed_videos(record), "video", ["<video>"] if images else ["<video>", "<image>"])
+    conversation = Conversation(place_media(turns, images, "image", ["<image>"]))
     if len(record) > 1:
         _refuse_misnamed(record, conversation)
     return conversation
 
 
 def _listed_videos(record: Mapping[str, Any]) -> list[MediaPart]:
-    if not (entries := as_list(_either(record, "videos", "video"))):
-        return []
+    entries = as_list(_either(record, "videos", "video"))
     shared = {key: record.get(key) for key in _RECORD_VIDEO_OPTIONS}
-    return [
-        read_media({**shared, "video": entry}, "video") for entry in ([entries] if are_frames(entries) else entries)
-    ]
+    return [read_media({**shared, "video": one}, "video") for one in ([entries] if are_frames(entries) else entries)]
 
 
 def _refuse_misnamed(record: Mapping[str, Any], conversation: Conversation) -> None:
     """Beside real media or a system turn these keys are only notes. Alone, they would be lost."""
     if record.get("system_prompt") and conversation.turns[0].role != "system":
         raise DataError('"system_prompt" is not read. Rename it "system", or remove it.')
+    given = [key for key in _RECORD_VIDEO_OPTIONS if record.get(key) is not None]
+    if given and any(part.kind == "video" and given[0] not in part.options for part in conversation.media):
+        raise DataError(f'"{given[0]}" is read only for the videos in "videos". Put it in the part.')
     if not conversation.media:
         for key, value in record.items():
             if (match := _MEDIA_LIKE_KEY.fullmatch(str(key))) and not is_empty(value):

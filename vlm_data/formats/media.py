@@ -97,13 +97,17 @@ def read_options(fields: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
 
 def are_frames(entries: list[Any]) -> bool:
     """Whether a record's list of videos is really the frames of one."""
-    return bool(entries) and all(
-        isinstance(entry, Image.Image) or getattr(entry, "ndim", 0) == 3 or _is_still_name(entry) for entry in entries
-    )
+    return bool(entries) and all(map(_is_still, entries))
 
 
-def _is_still_name(entry: Any) -> bool:
-    return isinstance(entry, str | os.PathLike) and bool(STILL_NAME.search(str(entry)))
+def _is_still(entry: Any) -> bool:
+    if isinstance(entry, Mapping):
+        return _is_still(_source_in(entry, "image"))
+    if isinstance(entry, bytes):
+        return entry.startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    if isinstance(entry, str | os.PathLike):
+        return bool(STILL_NAME.search(str(entry)))
+    return isinstance(entry, Image.Image) or getattr(entry, "ndim", 0) == 3
 
 
 def _source_in(fields: Mapping[str, Any], kind: Kind) -> Any:

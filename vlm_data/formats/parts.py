@@ -1,6 +1,6 @@
 """The content of a turn: text, typed parts, and the tags that stand for a record's listed images and videos."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,20 +40,24 @@ def read_content(content: Any) -> list[str | MediaPart]:
     return parts
 
 
-def place_media(turns: list[Turn], listed: list[MediaPart], kind: Kind) -> list[Turn]:
-    """Put the record's list of one kind where its bare parts or tags are, or else before the first question."""
+def place_media(turns: list[Turn], listed: list[MediaPart], kind: Kind, tags: Sequence[str]) -> list[Turn]:
+    """Put the record's list of one kind where its bare parts or tags are, or else before the first question.
+
+    Of `tags`, the first that the text has counts.
+    """
     bare = sum(_is_bare(part, kind) for turn in turns for part in turn.parts if not isinstance(part, str))
     if not listed and not bare:
         return turns  # with no list to refer to, a tag is just text
     if any(_is_bare(part, kind) for part in listed):
         raise DataError(f'an entry of "{kind}s" is empty.')
-    waiting, tag = iter(listed), f"<{kind}>"
+    waiting = iter(listed)
     if bare:
         _check_count(bare, f"{kind} part", kind, len(listed))
         return [Turn(turn.role, [_fill(part, kind, waiting) for part in turn.parts]) for turn in turns]
-    if tags := sum(_count_tags(turn, tag) for turn in turns if turn.role != "assistant"):
-        _check_count(tags, f"{tag} tag", kind, len(listed))
-        return [turn if turn.role == "assistant" else _split_at_tags(turn, tag, waiting) for turn in turns]
+    for tag in tags:
+        if count := sum(_count_tags(turn, tag) for turn in turns if turn.role != "assistant"):
+            _check_count(count, f"{tag} tag", kind, len(listed))
+            return [turn if turn.role == "assistant" else _split_at_tags(turn, tag, waiting) for turn in turns]
     return _prepend(turns, listed, kind)
 
 
@@ -61,7 +65,8 @@ def _prepend(turns: list[Turn], listed: list[MediaPart], kind: Kind) -> list[Tur
     parts = [part for turn in turns for part in turn.parts if isinstance(part, MediaPart)]
     if typed := [part.source for part in parts if part.kind == kind]:
         if same_names(typed, [part.source for part in listed]):
-            return turns
+            waiting = iter(listed)  # the same ones again, maybe with options
+            return [Turn(turn.role, [_fill(part, kind, waiting, True) for part in turn.parts]) for turn in turns]
         raise DataError(f'the turns name their own {kind}s, and "{kind}s" lists others with no tag for them.')
     first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
     if first is None or any(turn.parts == [f"<{kind}>"] for turn in turns):  # there, the image is the answer
@@ -98,8 +103,8 @@ def _is_bare(part: MediaPart, kind: Kind) -> bool:
     return part.kind == kind and isinstance(part.source, str) and part.source == LISTED
 
 
-def _fill(part: str | MediaPart, kind: Kind, waiting: Iterator[MediaPart]) -> str | MediaPart:
-    if isinstance(part, str) or not _is_bare(part, kind):
+def _fill(part: str | MediaPart, kind: Kind, waiting: Iterator[MediaPart], named_too: bool = False) -> str | MediaPart:
+    if isinstance(part, str) or not (_is_bare(part, kind) or (named_too and part.kind == kind)):
         return part
     listed = next(waiting)
     return replace(listed, options={**listed.options, **part.options})

@@ -59,7 +59,7 @@ class MediaTransform(ImageTransform):
         return 1
 
     def probe_video(self, source: VideoInput, root: Path, options: Options) -> ProbedVideo:
-        return probe_video(source, root, options, self.fps)
+        return probe_video(source, root, options, self.fps, self.video_backend)
 
     def plan_video(self, video: ProbedVideo, options: Options) -> VideoPlan:
         count = self._frame_count(video, options)
@@ -108,8 +108,10 @@ class MediaTransform(ImageTransform):
 
     def _with_frames(self, video: ProbedVideo, count: int, size: ImagePlan) -> VideoPlan:
         timeline, depth = video.timeline, self.frames_per_step
-        takes_all = video.is_sampled and count == len(timeline)
-        picks = list(range(count)) if takes_all else timeline.at(self.spread(len(timeline), count))
+        if not video.is_sampled:
+            picks = timeline.at(self.spread(len(timeline), count))
+        else:
+            picks = list(map(round, range(count) if count == len(timeline) else self.spread(len(timeline), count)))
         times = timeline.times[picks + picks[-1:] * (-count % depth)]
         step_times = (times[::depth] + times[depth - 1 :: depth]) / 2
         achieved_rate = count / len(timeline) * timeline.rate
@@ -121,4 +123,4 @@ class MediaTransform(ImageTransform):
         options = read_options(given, "video")
         video = self.probe_video(source, Path(), options)
         plan = self.plan_video(video, options)
-        return self._cut_and_finish(video.frames(plan.picks, self.video_backend), plan), plan
+        return self._cut_and_finish(video.frames(plan.picks), plan), plan

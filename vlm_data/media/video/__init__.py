@@ -28,11 +28,13 @@ class ProbedVideo(Protocol):
     timeline: Timeline
     is_sampled: bool  # its frames were chosen already, so all are wanted
 
-    def frames(self, picks: Sequence[int], backend: Backend) -> Iterator[ProbedImage]:
+    def frames(self, picks: Sequence[int]) -> Iterator[ProbedImage]:
         """One at a time. `picks` count from the timeline's first frame, and never fall."""
 
 
-def probe_video(source: VideoInput, root: Path, options: Mapping[str, Any], default_fps: float) -> ProbedVideo:
+def probe_video(
+    source: VideoInput, root: Path, options: Mapping[str, Any], default_fps: float, backend: Backend
+) -> ProbedVideo:
     """`default_fps` is the rate of frames that are given as images with no rate of their own."""
     span = options.get("video_start", 0.0), options.get("video_end", math.inf)
     if span[0] >= span[1]:
@@ -52,4 +54,4 @@ def probe_video(source: VideoInput, root: Path, options: Mapping[str, Any], defa
         raise DataError(f'"timestamps" go with a list or folder of frames, and {name} has its own.')
     from vlm_data.media.video.file import VideoFile  # runs without video files are spared FFmpeg's libraries
 
-    return VideoFile(content, name, span)
+    return VideoFile(content, name, span, backend)

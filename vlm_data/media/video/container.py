@@ -4,10 +4,9 @@ import io
 import math
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO
 
 import av
 from av.container import InputContainer
@@ -15,15 +14,17 @@ from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from vlm_data.errors import DataError
+from vlm_data.media.video.truncation import is_truncated
 
 Packet = av.Packet[VideoStream]
+
+TIMELESS = -(2**62)  # the tick of a packet that has no time. It is decoded, but never chosen.
 
 # A fixed list, because FFmpeg's playlist and pattern formats open other files and URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,mxf,ivf,yuv4mpegpipe"
 _KNOWN = "MP4, MOV, MKV, WebM, AVI, MPEG-TS, MPEG-PS, FLV, WMV, Ogg, GIF, MXF, IVF, Y4M"
-_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "file"}
-# With no decoder allowed, FFmpeg takes the streams' properties from headers instead of from a first few frames.
-_NO_DECODING = {"codec_whitelist": "none", "skip_frame": "all"}
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "file", "skip_frame": "all"}
+_INDEXED = ("mov", "matroska")  # they store every packet's time, and their seeks land on key frames
 # The signs of a display matrix's a, b, c and d, to the EXIF orientation that means the same.
 _ORIENTATIONS = {
     (1, 0, 0, 1): 1,
@@ -40,7 +41,25 @@ _ORIENTATIONS = {
 class Container:
     """An open file's video stream. A packet's tick is its time in the stream's own units."""
 
-    def __init__(self, file: InputContainer) -> None:
+    def __init__(self, content: Path | bytes) -> None:
+        self.content = content
+        self._start()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def rewind(self) -> None:
+        self.close()
+        self._start()
+
+    def _start(self) -> None:
+        # With no decoder allowed, FFmpeg takes the streams' properties from headers and not from a first few frames.
+        file = self._open(codec_whitelist="none")
+        self.format = file.format.name.partition(",")[0]
+        self.can_seek = self.format in _INDEXED
+        if not self.can_seek or any(stream.cctx and not stream.cctx.width for stream in file.streams.video):
+            file.close()
+            file = self._open()  # it takes a decoder to read some codecs' headers, and to work out missing times
         self._file = file
         streams = [stream for stream in file.streams.video if not stream.disposition & Disposition.attached_pic]
         if not streams:
@@ -52,8 +71,6 @@ class Container:
         for stream in file.streams:
             if stream is not self.stream:
                 stream.discard = Discard.all
-        self.format = file.format.name.partition(",")[0]
-        self.can_seek = self.format in ("mov", "matroska")  # the others' seeks may land anywhere
         self._packets = self._read()
 
     @property
@@ -73,28 +90,33 @@ class Container:
                 packets = self._read()
                 first = next(packets, None)
                 self._packets = chain([first] if first else [], packets)
-                if first and first[0] <= since:
+                if first and TIMELESS < first[0] <= since:
                     break
         return self._packets
 
-    def is_cut_short(self, content: Path | bytes) -> bool:
-        """By the length in bytes that the container declares. Declared frame counts are often wrong in whole files."""
-        size = self._file.size or 0
-        if self.format == "mov":
-            return any(entry.pos + entry.size > size for entry in self.stream.index_entries[-1:])
-        if self.format == "mpegts":
-            return all(size % packet_size for packet_size in (188, 192, 204))
-        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
-            return self.format in _DECLARED_SIZES and _DECLARED_SIZES[self.format](file) > size
+    def is_truncated(self) -> bool:
+        size, entries = self._file.size or 0, self.stream.index_entries
+        if self.format == "mov" and any(entry.pos + entry.size > size for entry in entries[-1:]):
+            return True
+        with self.content.open("rb") if isinstance(self.content, Path) else io.BytesIO(self.content) as file:
+            return is_truncated(file, self.format)
+
+    def _open(self, **options: str) -> InputContainer:
+        source = self.content if isinstance(self.content, Path) else io.BytesIO(self.content)
+        try:
+            return av.open(source, "r", options=_OPTIONS | options)
+        except (ValueError, EOFError):
+            raise DataError(f"it is truncated, or not a video in a known container ({_KNOWN}).") from None
 
     def _read(self) -> Iterator[tuple[int, Packet]]:
+        """A packet's tick is left in its `pts`, which the decoder passes on to its frame."""
         is_avi = self.format == "avi"  # it stores no presentation times, and FFmpeg's guesses shift them
+        reorders = self.stream.cctx.has_b_frames
         for packet in self._file.demux(self.stream):
             if packet.size:
-                tick = packet.dts if is_avi or packet.pts is None else packet.pts
-                if tick is None:
-                    raise DataError("its frames have no times. Write it again with FFmpeg.")
-                yield tick, packet
+                if is_avi or (packet.pts is None and not reorders):
+                    packet.pts = packet.dts
+                yield TIMELESS if packet.pts is None else packet.pts, packet
 
 
 @contextmanager
@@ -103,46 +125,9 @@ def opened(content: Path | bytes, name: str) -> Iterator[Container]:
     try:
         if isinstance(content, Path) and content.stat() and not content.is_file():
             raise DataError("it is not a regular file.")
-        file = _open(content, _NO_DECODING)
-        if any(stream.cctx and not stream.cctx.width for stream in file.streams.video):
-            file.close()
-            file = _open(content, {"skip_frame": "all"})  # some codecs' headers are read only by their decoders
-        with file:
-            yield Container(file)
+        with closing(Container(content)) as container:
+            yield container
     except FileNotFoundError:
         raise DataError(f"the video {name} does not exist. Check the path and media_root.") from None
-    except MemoryError:
-        raise
     except (av.FFmpegError, OSError, ValueError) as error:
         raise DataError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def _open(content: Path | bytes, options: dict[str, str]) -> InputContainer:
-    try:
-        return av.open(content if isinstance(content, Path) else io.BytesIO(content), "r", options=_OPTIONS | options)
-    except (ValueError, EOFError):
-        raise DataError(f"it is truncated, or not a video in a known container ({_KNOWN}).") from None
-
-
-def _avi_size(file: IO[bytes]) -> int:
-    """A file over 1 GB is several RIFF chunks. A writer that could not seek back leaves the size unset."""
-    end = 0
-    while len(header := file.read(8)) == 8 and header.startswith(b"RIFF") and header[4:] != b"\xff" * 4:
-        end = file.seek(int.from_bytes(header[4:], "little"), io.SEEK_CUR)
-    return end
-
-
-def _matroska_size(file: IO[bytes]) -> int:
-    """The end of the second element, which is the segment. A live recording leaves its size unset."""
-    for _ in range(2):
-        lead = file.read(5)[4:]
-        width = 9 - int.from_bytes(lead).bit_length()
-        unset = 2 ** (7 * width) - 1
-        size = int.from_bytes(lead + file.read(width - 1)) & unset
-        if size == unset or width > 8:
-            return 0
-        file.seek(size, io.SEEK_CUR)
-    return file.tell()
-
-
-_DECLARED_SIZES = {"avi": _avi_size, "matroska": _matroska_size}

@@ -20,23 +20,22 @@ _PROGRAM = Path(__file__).with_name("decord_process.py")
 _INSTEAD = 'Use video_backend="pyav".'
 
 
-def decode(
-    container: Container, content: Path | bytes, table: PacketTable, ticks: Sequence[int]
-) -> Iterator[tuple[Pixels, int]]:
+def decode(container: Container, table: PacketTable, ticks: Sequence[int]) -> Iterator[tuple[Pixels, int]]:
     """The frame at each of the rising `ticks`, with its EXIF orientation."""
+    content, whole = container.content, scan(container)  # decord counts frames from the file's start
     limits = {
         "AV1": container.stream.cctx.codec.canonical_name == "av1",
         "MPEG-TS, where it misses frames": container.format == "mpegts",
+        "frames without times of their own": not whole.is_complete,
         "mirrored video": container.orientation in (2, 4, 5, 7),
     }
     for what, applies in limits.items():
         if applies:
             raise DataError(f"decord does not read {what}. {_INSTEAD}")
-    shown = scan(container).shown  # decord counts frames from the file's start
     job = {
         "path": str(content.absolute()) if isinstance(content, Path) else None,
-        "frames": np.searchsorted(shown, ticks).tolist(),
-        "count": len(shown),
+        "frames": np.searchsorted(whole.shown, ticks).tolist(),
+        "count": len(whole.shown),
         "patience": PATIENCE_SECONDS,
     }
     pipe = subprocess.PIPE

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,21 +39,27 @@ class FrameList:
         gap = (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else 1 / rate
         start, end = span
         if "timestamps" in options and len(later := times[times >= start]):
+            if later[0] > end:
+                raise DataError(f"no frame lies between {start:g} s and {end:g} s.")
             start = later[0]  # unlike a file's frame, an earlier one is not known to be on screen still
         self.timeline = Timeline.of(times, times[-1] + gap, [] if "timestamps" in options else [rate], start, end)
         self._sources, self._root = sources[self.timeline.first :], root
         self._first = probe(self._sources[0], root)
         self.height, self.width = self._first.height, self._first.width
 
-    def frames(self, picks: Sequence[int], backend: str) -> Iterator[ProbedImage]:
+    def frames(self, picks: Sequence[int]) -> Iterator[ProbedImage]:
         for pick in picks:
-            frame = probe(self._sources[pick], self._root) if pick else self._first
-            if abs(math.log(frame.width * self.height / (frame.height * self.width))) > _MOST_STRETCH:
-                raise DataError(
-                    f"a video's frames must have one shape, but {frame.name} is {frame.width}x{frame.height} "
-                    f"and its first is {self.width}x{self.height}."
-                )
-            yield frame
+            yield same_shape(probe(self._sources[pick], self._root) if pick else self._first, self.height, self.width)
+
+
+def same_shape(frame: ProbedImage, height: int, width: int) -> ProbedImage:
+    """Resizing to the plan would stretch a frame of another shape."""
+    if abs(math.log(frame.width * height / (frame.height * width))) > _MOST_STRETCH:
+        raise DataError(
+            f"a video's frames must have one shape, but its first is {width}x{height} "
+            f"and {frame.name} is {frame.width}x{frame.height}."
+        )
+    return frame
 
 
 def frames_in(folder: Path) -> list[Path]:
@@ -63,10 +70,12 @@ def frames_in(folder: Path) -> list[Path]:
         raise DataError(f"cannot read {folder}: {error.strerror}.") from None
     if not files:
         raise DataError(f"the folder {folder} holds no images, so it is not a video.")
-    return sorted(files, key=lambda file: (_numbered(file.stem), file.name))
+    as_counts, as_times = (sorted(files, key=partial(_numbered, number)) for number in (r"(\d+)", r"(\d+(?:\.\d+)?)"))
+    if as_counts != as_times:  # 1.10 may come after 1.9 or before it
+        raise DataError(f"the order in {folder} depends on whether dots are decimal points. List the frames instead.")
+    return as_counts
 
 
-def _numbered(name: str) -> list[str | float]:
-    """Names may be times, too: 1.25.jpg comes before 1.5.jpg."""
-    parts = re.split(r"(\d+(?:\.\d+)?)", name)
-    return [float(part) if number % 2 else part for number, part in enumerate(parts)]
+def _numbered(number: str, file: Path) -> tuple[list[str | float], str]:
+    parts = re.split(number, file.stem)
+    return [float(part) if place % 2 else part for place, part in enumerate(parts)], file.name

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_data.errors import DataError
-from vlm_data.media.video.container import Container
+from vlm_data.media.video.container import TIMELESS, Container
 
 MAX_SOURCE_FRAMES = 10_000_000  # 46 hours at 60 a second
 _MOST_REORDERING = 16  # frames
@@ -23,6 +23,7 @@ class PacketTable(NamedTuple):
     zero: int  # the stream's first frame
     end: int  # of the last frame here
     in_order: bool  # the packets come in the order of their ticks
+    is_complete: bool  # no frame is left out for having no time, or another's
 
 
 def scan(container: Container, start: float = 0.0, end: float = math.inf) -> PacketTable:
@@ -41,13 +42,15 @@ def _scan(container: Container, since: int | None, length: float, zero: int | No
     """Stop once the frames up to `length` ticks after the stream's first have all been seen."""
     packets = container.packets(since)
     # What comes before the first key frame, or is shown before it, needs frames that were cut off.
-    first = next((item for item in packets if item[1].is_keyframe), None)
+    first = next((item for item in packets if item[1].is_keyframe and item[0] != TIMELESS), None)
     if first is None:
-        raise DataError("it has no frame that can be decoded.")
-    ticks, keys, beyond = array("q"), array("q"), 0
+        raise DataError("it has no key frame with a time.")
+    ticks, keys, beyond, timeless = array("q"), array("q"), 0, False
     last, end, least = first[0], first[0], zero
     for tick, packet in chain([first], packets):
-        if packet.is_keyframe:
+        if tick == TIMELESS:
+            timeless = timeless or len(ticks) > 1  # those that follow the first key frame are left over from a cut
+        elif packet.is_keyframe:
             if keys and tick < keys[-1]:
                 raise DataError("its times jump back, as in files that were joined. Write it again with FFmpeg.")
             keys.append(tick)
@@ -68,7 +71,8 @@ def _scan(container: Container, since: int | None, length: float, zero: int | No
         raise DataError("it has no frame that is shown.")
     read = np.array(ticks)
     shown = np.unique(read)
+    in_order, is_complete = bool((np.diff(read) > 0).all()) and not timeless, len(shown) == len(read) and not timeless
     if beyond > _MOST_REORDERING:  # the last ones read may have gaps, where frames are still to come
         count = int(np.searchsorted(shown - least, length, "right")) + 1
         shown, end = shown[:count], int(shown[min(count, len(shown) - 1)])
-    return PacketTable(shown, np.array(keys), least, end, bool((np.diff(read) > 0).all()))
+    return PacketTable(shown, np.array(keys), least, end, in_order, is_complete)

@@ -6,12 +6,12 @@ the unwanted frames that no other frame refers to, which is about half of an ord
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile
-from pathlib import Path
 
 import av
 import numpy as np
 import torch
 from av.video.codeccontext import VideoCodecContext
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
@@ -19,19 +19,17 @@ from vlm_data.errors import DataError
 from vlm_data.media.image import MAX_IMAGE_PIXELS
 from vlm_data.media.pixels import Pixels, from_pillow
 from vlm_data.media.video.container import Container
-from vlm_data.media.video.packets import PacketTable
+from vlm_data.media.video.packets import PacketTable, scan
 
 _MOST_THREADS = 8  # each holds frames of its own
 _MOST_LOST_AT_END = 4  # old AVI files end in a few packets that hold no frame
 _PROGRESSIVE = (0, 1)  # field orders: unknown and progressive
 
 
-def decode(
-    container: Container, content: Path | bytes, table: PacketTable, ticks: Sequence[int]
-) -> Iterator[tuple[Pixels, int]]:
+def decode(container: Container, table: PacketTable, ticks: Sequence[int]) -> Iterator[tuple[Pixels, int]]:
     """The frame at each of the rising `ticks`, with its EXIF orientation."""
     reformatter, orientation = VideoReformatter(), container.orientation
-    for frame in _Decoder(container, table, ticks).frames():
+    for frame in _frames(container, table, ticks):
         # Four channels, because torch resizes those faster than three.
         pixels = reformatter.reformat(frame, format="rgba", threads=1).to_ndarray().view(np.uint8)
         if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
@@ -39,16 +37,34 @@ def decode(
         yield pixels, orientation
 
 
+def _frames(container: Container, table: PacketTable, ticks: Sequence[int]) -> Iterator[av.VideoFrame]:
+    done = 0
+    try:
+        for frame in _Decoder(container, table, ticks, from_start=False).frames():
+            done += 1
+            yield frame
+    except _FalseKeyFrameError:
+        container.rewind()
+        table = scan(container)
+        container.rewind()
+        yield from _Decoder(container, table, ticks[done:], from_start=True).frames()
+
+
+class _FalseKeyFrameError(Exception):
+    """With intra refresh, as in live streams, a packet marked as a key frame only begins a gradual recovery."""
+
+
 class _Decoder:
-    def __init__(self, container: Container, table: PacketTable, ticks: Sequence[int]) -> None:
+    def __init__(self, container: Container, table: PacketTable, ticks: Sequence[int], *, from_start: bool) -> None:
         self._container, self._table, self._ticks = container, table, ticks
         self._wanted = frozenset(ticks)
         self._codec = codec = container.stream.cctx
         is_h26x = codec.name in ("h264", "hevc") and codec.field_order in _PROGRESSIVE
         # Where a file keeps no presentation times, as AVI and wrapped raw streams do not, a frame's place in the
         # decoder's output tells which it is. Then none may be dropped.
-        self._from_start = container.format == "avi" and codec.has_b_frames and not is_h26x
-        self._counts = self._from_start or (is_h26x and table.in_order)
+        is_old_avi = container.format == "avi" and codec.has_b_frames and not is_h26x
+        self._counts = is_old_avi or (is_h26x and table.in_order)
+        self._from_start = from_start or is_old_avi  # its GOPs may be open, which would upset the count
         self._drops = is_h26x and not self._counts and not _has_temporal_layers(codec)
         self._last_key: int | None = None
 
@@ -67,13 +83,13 @@ class _Decoder:
             if self._last_key is None or key > self._last_key:
                 run, current, ahead = self._run(key), None, None
             # A packet that holds no frame leaves the one before it on screen.
-            while (current is None or current[0] < tick) and (ahead := ahead or next(run, None)):
-                if current is not None and ahead[0] > tick:
-                    break
+            while (current is None or current[0] < tick) and (ahead := ahead or next(run, None)) and ahead[0] <= tick:
                 current, ahead = ahead, None
-            has_ended = current is not None and current[0] < tick and ahead is None
-            if current is None or (has_ended and ((current[0] < shown) & (shown <= tick)).sum() > _MOST_LOST_AT_END):
-                raise DataError(f"the file is truncated or damaged near {self._seconds(tick)}.")
+            if current is None:
+                raise self._damage(tick, key)
+            has_ended = current[0] < tick and ahead is None
+            if has_ended and ((current[0] < shown) & (shown <= tick)).sum() > _MOST_LOST_AT_END:
+                raise self._damage(tick)
             yield current[1]
 
     def _run(self, key: int) -> Iterator[tuple[int, av.VideoFrame]]:
@@ -82,29 +98,38 @@ class _Decoder:
         if codec.is_open:
             codec.flush_buffers()
         counted = iter(shown[np.searchsorted(shown, key) :])
+        untried: int | None = key
         packets = dropwhile(lambda item: item[0] != key or not item[1].is_keyframe, self._container.packets(key))
         for tick, packet in chain(packets, [(int(shown[-1]), None)]):
             if packet is not None and packet.is_keyframe:
-                self._last_key = tick
+                self._last_key = max(tick, key)
             if self._drops:
-                codec.skip_frame = "DEFAULT" if tick in self._wanted else "NONREF"
+                codec.skip_frame = "DEFAULT" if tick in self._wanted or tick == key else "NONREF"
             try:
                 frames = codec.decode(packet)
             except av.InvalidDataError:
                 frames = None
             # FFmpeg mostly paints over damage and carries on.
             if frames is None or any(frame.is_corrupt for frame in frames):
-                raise DataError(f"the file is truncated or damaged near {self._seconds(tick)}.")
+                raise self._damage(tick, untried)
             for frame in frames:
-                if self._counts:
-                    at = next(counted, None)
-                else:
-                    at = frame.dts if self._container.format == "avi" or frame.pts is None else frame.pts
+                at = next(counted, None) if self._counts else frame.pts
                 if at is not None and at >= key:
+                    if self._may_be_false(untried) and (at != key or frame.pict_type != PictureType.I):
+                        raise _FalseKeyFrameError
+                    untried = None
                     yield at, frame
 
-    def _seconds(self, tick: int) -> str:
-        return f"{(tick - self._table.zero) * float(self._container.stream.time_base):.1f} s"
+    def _may_be_false(self, key: int | None) -> bool:
+        return (
+            key is not None and key > self._table.zero and self._codec.name in ("h264", "hevc") and not self._from_start
+        )
+
+    def _damage(self, tick: int, untried_key: int | None = None) -> Exception:
+        if self._may_be_false(untried_key):
+            return _FalseKeyFrameError()
+        seconds = max(tick - self._table.zero, 0) * float(self._container.stream.time_base)
+        return DataError(f"the file is truncated or damaged near {seconds:.1f} s.")
 
 
 def _has_temporal_layers(codec: VideoCodecContext) -> bool:

@@ -11,6 +11,7 @@ from vlm_data.errors import DataError
 Seconds = NDArray[np.float64]
 
 _JITTER = 0.25  # of a frame. Matroska, for one, rounds times to milliseconds.
+_MOST_EARLY = 0.025  # seconds by which a frame may be taken before it is shown, so that dense ones round to the nearest
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,8 +39,6 @@ class Timeline:
             raise DataError(f"the start time, {start:g} s, is past the video's end at {ends:g} s.")
         first = max(int(np.searchsorted(times, start, "right")) - 1, 0)  # it is on screen at the start
         shown = times[first : np.searchsorted(times, end, "right")].clip(start)
-        if not len(shown):
-            raise DataError(f"the end time, {end:g} s, is before the first frame at {times[0]:g} s.")
         ends = min(ends, end)
         gap = float(np.median(np.diff(shown, append=ends)))
         return cls(shown, first, len(shown) / (ends - shown[0] or 1.0), max(shown[-1], ends - gap))
@@ -53,5 +52,6 @@ class Timeline:
             frames = np.rint(places).astype(int)
         else:
             wanted = self.times[0] + places / (len(self) - 1) * (self.reach - self.times[0])
-            frames = np.searchsorted(self.times, wanted + np.median(np.diff(self.times)) / 2, "right") - 1
+            early = min(float(np.median(np.diff(self.times))) / 2, _MOST_EARLY)
+            frames = np.searchsorted(self.times, wanted + early, "right") - 1
         return list(map(int, frames))

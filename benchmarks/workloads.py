@@ -36,7 +36,7 @@ WORKLOADS = {
     "documents": Workload("qwen2.5-vl", "documents", 896, QWEN_SETTINGS),
     "text": Workload("qwen2.5-vl", None, 30000),
     "text-qwen3": Workload("qwen3", None, 30000),
-    "video-360p": Workload("qwen2.5-vl", None, 256, footage=Footage()),
+    "video-360p": Workload("qwen2.5-vl", None, 192, footage=Footage()),
     "video-720p": Workload("qwen2.5-vl", None, 48, footage=Footage("h264", 2, 15)),
     "video-720p-qwen3": Workload("qwen3-vl", None, 48, footage=Footage("h264", 2, 10)),
     "video-hevc": Workload("qwen2.5-vl", None, 32, footage=Footage("hevc", 2)),

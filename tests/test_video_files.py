@@ -194,6 +194,12 @@ def test_a_stream_that_begins_between_key_frames_starts_at_the_next(clips, tmp_p
     assert list(map(number_in, upright_frames(clip, [0, 1, 75]))) == [24, 25, 99]
 
 
+def test_an_intra_refresh_stream_without_its_start_is_not_miscounted(clips, tmp_path):
+    clip = probed(remux(clips / "intra_refresh.ts", tmp_path / "late.ts", lambda number, packet: number > 5))
+    with pytest.raises(vd.DataError, match=r"damaged near 0\.0 s"):
+        upright_frames(clip, [0, 10])
+
+
 def test_a_cut_that_kept_frames_from_before_its_start(clips, tmp_path):
     def from_the_second_key_frame(number, packet):
         first.extend([packet.pts] * (number > 0 and packet.is_keyframe))

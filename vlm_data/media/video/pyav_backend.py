@@ -59,7 +59,7 @@ class _Decoder:
         self._container, self._table, self._ticks = container, table, ticks
         self._wanted = frozenset(ticks)
         self._codec = codec = container.stream.cctx
-        is_h26x = codec.name in ("h264", "hevc") and codec.field_order in _PROGRESSIVE
+        self._is_h26x = is_h26x = codec.name in ("h264", "hevc") and codec.field_order in _PROGRESSIVE
         # Where a file keeps no presentation times, as AVI and wrapped raw streams do not, a frame's place in the
         # decoder's output tells which it is. Then none may be dropped.
         is_old_avi = container.format == "avi" and codec.has_b_frames and not is_h26x
@@ -86,7 +86,7 @@ class _Decoder:
             while (current is None or current[0] < tick) and (ahead := ahead or next(run, None)) and ahead[0] <= tick:
                 current, ahead = ahead, None
             if current is None:
-                raise self._damage(tick, key)
+                raise self._damage(tick, at_key=True)
             has_ended = current[0] < tick and ahead is None
             if has_ended and ((current[0] < shown) & (shown <= tick)).sum() > _MOST_LOST_AT_END:
                 raise self._damage(tick)
@@ -98,7 +98,7 @@ class _Decoder:
         if codec.is_open:
             codec.flush_buffers()
         counted = iter(shown[np.searchsorted(shown, key) :])
-        untried: int | None = key
+        is_proved = key < self._table.zero or not self._is_h26x  # an edit list hides such a key frame
         packets = dropwhile(lambda item: item[0] != key or not item[1].is_keyframe, self._container.packets(key))
         for tick, packet in chain(packets, [(int(shown[-1]), None)]):
             if packet is not None and packet.is_keyframe:
@@ -111,22 +111,17 @@ class _Decoder:
                 frames = None
             # FFmpeg mostly paints over damage and carries on.
             if frames is None or any(frame.is_corrupt for frame in frames):
-                raise self._damage(tick, untried)
+                raise self._damage(tick, at_key=not is_proved)
             for frame in frames:
                 at = next(counted, None) if self._counts else frame.pts
                 if at is not None and at >= key:
-                    if self._may_be_false(untried) and (at != key or frame.pict_type != PictureType.I):
-                        raise _FalseKeyFrameError
-                    untried = None
+                    if not is_proved and (at != key or frame.pict_type != PictureType.I):
+                        raise self._damage(key, at_key=True)
+                    is_proved = True
                     yield at, frame
 
-    def _may_be_false(self, key: int | None) -> bool:
-        return (
-            key is not None and key > self._table.zero and self._codec.name in ("h264", "hevc") and not self._from_start
-        )
-
-    def _damage(self, tick: int, untried_key: int | None = None) -> Exception:
-        if self._may_be_false(untried_key):
+    def _damage(self, tick: int, *, at_key: bool = False) -> Exception:
+        if at_key and not self._from_start:
             return _FalseKeyFrameError()
         seconds = max(tick - self._table.zero, 0) * float(self._container.stream.time_base)
         return DataError(f"the file is truncated or damaged near {seconds:.1f} s.")

@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vlm_data.errors import DataError
-from vlm_data.media.locate import MAX_MEDIA_BYTES, REFERENCES, locate
+from vlm_data.media.locate import MAX_MEDIA_BYTES, REFERENCES, locate, regular_size
 from vlm_data.media.pixels import Pixels, from_array, from_pillow
 
 ImageInput: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
@@ -60,7 +59,8 @@ def probe(source: ImageInput, root: Path = Path()) -> ProbedImage:
     with _reading(name):
         if isinstance(content, Image.Image):
             return _describe(content, content, name)
-        _check_file(content)
+        if isinstance(content, Path) and regular_size(content) > MAX_MEDIA_BYTES:
+            raise DataError(f"it is over the limit of {MAX_MEDIA_BYTES:,} bytes.")
         with Image.open(content if isinstance(content, Path) else io.BytesIO(content), formats=_FORMATS) as image:
             return _describe(image, content, name)
 
@@ -107,15 +107,6 @@ def _reading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # decoders report damage with many types of exception
         raise DataError(f"cannot read {name}: {error}") from error
-
-
-def _check_file(content: Path | bytes) -> None:
-    if isinstance(content, Path):
-        status = content.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise DataError("it is not a regular file.")
-        if status.st_size > MAX_MEDIA_BYTES:
-            raise DataError(f"it is over the limit of {MAX_MEDIA_BYTES:,} bytes.")
 
 
 def _describe(image: Image.Image, content: Path | bytes | Image.Image, name: str) -> ProbedImage:

@@ -2,6 +2,7 @@
 
 import binascii
 import os
+import stat
 import time
 from base64 import b64decode
 from functools import cache
@@ -46,6 +47,14 @@ def locate(reference: Any, root: Path, kind: str) -> tuple[Path | bytes, str]:
         raise DataError(f"cannot read {redact(reference)}: use a path, or a file:, data: or http(s): URL.")
     path = root / reference.replace("\\", "/")
     return path, str(path)
+
+
+def regular_size(path: Path) -> int:
+    """A file's bytes. Opening a pipe or device could block for ever, so those are refused."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise DataError("it is not a regular file.")
+    return status.st_size
 
 
 def redact(url: str) -> str:

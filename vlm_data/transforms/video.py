@@ -71,7 +71,7 @@ class MediaTransform(ImageTransform):
     def smaller_video_plans(
         self, video: ProbedVideo, options: Options, plan: VideoPlan, least_share: float
     ) -> Iterator[VideoPlan]:
-        """Resolution and frame count fall alike, until one of them is at its floor.
+        """Resolution and frame count fall alike, each down to its own floor.
 
         The floor of resolution is a share of what a frame gets in a short clip: a long one's are small already.
         """

@@ -14,6 +14,7 @@ from av.stream import Discard, Disposition
 from av.video.stream import VideoStream
 
 from vlm_data.errors import DataError
+from vlm_data.media.locate import regular_size
 from vlm_data.media.video.truncation import is_truncated
 
 Packet = av.Packet[VideoStream]
@@ -123,8 +124,8 @@ class Container:
 def opened(content: Path | bytes, name: str) -> Iterator[Container]:
     """Whatever goes wrong with the file while it is open becomes a `DataError` that names it."""
     try:
-        if isinstance(content, Path) and content.stat() and not content.is_file():
-            raise DataError("it is not a regular file.")
+        if isinstance(content, Path):
+            regular_size(content)
         with closing(Container(content)) as container:
             yield container
     except FileNotFoundError:

@@ -116,11 +116,13 @@ def test_a_folder_whose_order_is_in_doubt_is_refused(tmp_path):
 
 
 def test_a_records_start_time_holds_for_its_listed_videos(tiny, clip, from_file):
-    listed, typed = from_file(
+    listed, typed, half_typed = from_file(
         {"messages": chat("Q", "A"), "video": str(clip), "video_start": 8},
         {"messages": chat((video(clip), "Q"), "A"), "video_start": 8},
+        {"messages": chat((video(clip, video_start=8), "Q"), "A"), "video_start": 8, "video_end": 9},
         on_error="skip",
     )
+    assert '"video_end" is read only' in str(half_typed.error)
     assert listed.media[0].timeline.times[0] == 8 and "Put it in the part" in str(typed.error)
 
 

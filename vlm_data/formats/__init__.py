@@ -85,9 +85,9 @@ def _refuse_misnamed(record: Mapping[str, Any], conversation: Conversation) -> N
     """Beside real media or a system turn these keys are only notes. Alone, they would be lost."""
     if record.get("system_prompt") and conversation.turns[0].role != "system":
         raise DataError('"system_prompt" is not read. Rename it "system", or remove it.')
-    given = [key for key in _RECORD_VIDEO_OPTIONS if record.get(key) is not None]
-    if given and any(part.kind == "video" and given[0] not in part.options for part in conversation.media):
-        raise DataError(f'"{given[0]}" is read only for the videos in "videos". Put it in the part.')
+    for key in _RECORD_VIDEO_OPTIONS:
+        if record.get(key) is not None and any(p.kind == "video" and key not in p.options for p in conversation.media):
+            raise DataError(f'"{key}" is read only for the videos in "videos". Put it in the part.')
     if not conversation.media:
         for key, value in record.items():
             if (match := _MEDIA_LIKE_KEY.fullmatch(str(key))) and not is_empty(value):

@@ -1,4 +1,4 @@
-"""The contenders. Each yields batches of the same records, as float32 on the CPU."""
+"""The contenders. Each yields batches of the same records, as float32."""
 
 import tempfile
 from collections.abc import Callable, Iterable
@@ -17,7 +17,9 @@ def loader(workload: Workload, checkpoint: Path, data: Path, workers: int) -> It
     import vlm_data as vd
 
     dataset = vd.ConversationDataset(data, vd.Processor.from_pretrained(checkpoint, **workload.settings))
-    return vd.Loader(dataset, batch_size=workload.batch_size, shuffle=False, num_workers=workers)
+    return vd.Loader(
+        dataset, batch_size=workload.batch_size, shuffle=False, num_workers=workers, device=workload.device
+    )
 
 
 def packed(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -26,7 +28,7 @@ def packed(workload: Workload, checkpoint: Path, data: Path, workers: int) -> It
 
     processor = vd.Processor.from_pretrained(checkpoint, **workload.settings)
     dataset = vd.ConversationDataset(data, processor, cache_dir=tempfile.mkdtemp(dir=data.parent))
-    return vd.Loader(dataset, max_tokens=8192, num_workers=workers)
+    return vd.Loader(dataset, max_tokens=8192, num_workers=workers, device=workload.device)
 
 
 def collator(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:

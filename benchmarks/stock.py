@@ -10,7 +10,8 @@ from workloads import Workload
 
 
 def stock_loader(workload: Workload, dataset: Any, collate: Callable[[Any], Any], workers: int) -> Iterable[Any]:
-    return DataLoader(dataset, batch_size=workload.batch_size, num_workers=workers, collate_fn=collate)
+    pin = workload.device != "cpu"
+    return DataLoader(dataset, batch_size=workload.batch_size, num_workers=workers, collate_fn=collate, pin_memory=pin)
 
 
 def hf_processor(workload: Workload, checkpoint: Path) -> Any:

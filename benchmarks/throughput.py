@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,12 +22,18 @@ from pipelines import PEERS, PIPELINES, VIDEO_PEERS, contenders
 from workloads import WORKLOADS, assets, write_records
 
 
-def time_one_pass(name: str, pipeline: str, data: Path, workers: int) -> float:
-    workload = WORKLOADS[name]
+def time_one_pass(name: str, pipeline: str, data: Path, workers: int, device: str) -> float:
+    import torch
+
+    workload = replace(WORKLOADS[name], device=device)
     batches = PIPELINES[pipeline](workload, assets() / "checkpoints" / workload.checkpoint, data, workers)
+    torch.ones(1, device=device)  # starting a GPU is no part of loading
     start = time.perf_counter()
-    for _ in batches:
-        pass
+    for batch in batches:
+        for value in (batch or {}).values():
+            if torch.is_tensor(value):
+                value.to(device, non_blocking=True)
+    torch.ones(1, device=device).item()  # waits for the copies
     return len(batches.dataset) / (time.perf_counter() - start)
 
 
@@ -48,14 +55,14 @@ def check_same_output(name: str, data: Path) -> None:
             assert difference < 0.005, f"{peer} differs by {difference} on average."
 
 
-def measure_speed(name: str, pipeline: str, data: Path, workers: int) -> float:
-    return float(subprocess.check_output(_command("time", name, pipeline, str(data), workers)).split()[-1])
+def measure_speed(name: str, pipeline: str, data: Path, workers: int, device: str) -> float:
+    return float(subprocess.check_output(_command("time", name, pipeline, str(data), workers, device)).split()[-1])
 
 
-def measure_memory(name: str, pipeline: str, data: Path, workers: int) -> float:
+def measure_memory(name: str, pipeline: str, data: Path, workers: int, device: str) -> float:
     """Peak MB in a pass of its own, since sampling slows it: the process tree's PSS, with all shared memory."""
     before = psutil.virtual_memory().shared
-    process = psutil.Popen(_command("time", name, pipeline, str(data), workers), stdout=subprocess.DEVNULL)
+    process = psutil.Popen(_command("time", name, pipeline, str(data), workers, device), stdout=subprocess.DEVNULL)
     peak = 0
     while process.poll() is None:
         with suppress(psutil.Error, OSError):
@@ -67,19 +74,20 @@ def measure_memory(name: str, pipeline: str, data: Path, workers: int) -> float:
     return peak / 1e6
 
 
-def compare(name: str, pipelines: list[str], worker_counts: list[int], repeats: int, folder: Path) -> None:
+def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     workload, data, trial = WORKLOADS[name], folder / f"{name}.jsonl", folder / "trial.jsonl"
-    write_records(workload, data)
-    write_records(replace(workload, records=workload.records // 4), trial)
+    write_records(replace(workload, records=workload.records * options.scale), data)
+    write_records(replace(workload, records=workload.records * options.scale // 4), trial)
     subprocess.run(_command("check", name, str(data)), check=True)
-    pipelines = [pipeline for pipeline in contenders(workload) if pipeline in pipelines]
-    best = {p: max(worker_counts, key=lambda workers, p=p: measure_speed(name, p, trial, workers)) for p in pipelines}
+    pipelines = [pipeline for pipeline in contenders(workload) if pipeline in options.pipelines]
+    time_pass = partial(measure_speed, name, device=options.device)
+    best = {p: max(options.workers, key=partial(time_pass, p, trial)) for p in pipelines}
     # Fresh passes, taken in turns, so that neither a lucky trial nor a slow minute favours anyone.
-    rounds = [{p: measure_speed(name, p, data, best[p]) for p in pipelines} for _ in range(repeats)]
+    rounds = [{p: time_pass(p, data, best[p]) for p in pipelines} for _ in range(options.repeats)]
     speeds = {p: statistics.median(speed[p] for speed in rounds) for p in pipelines}
     peer = max((speeds[p] for p in PEERS if p in speeds), default=float("nan"))
     for p in pipelines:
-        memory = measure_memory(name, p, trial, best[p])
+        memory = measure_memory(name, p, trial, best[p], options.device)
         print(f"| {name} | {p} | {best[p]} | {speeds[p]:,.1f} | {speeds[p] / peer:.2f}x | {memory:,.0f} |", flush=True)
 
 
@@ -99,18 +107,20 @@ def main() -> None:
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     parser.add_argument("--workers", nargs="+", type=int, default=sorted({0, cores // 2, cores, cores + 1}))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu", help="where every batch has to arrive")
+    parser.add_argument("--scale", type=int, default=1, help="so many times the records, for a large machine")
     parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     match arguments.task:
-        case ["time", name, pipeline, data, workers]:
-            print(time_one_pass(name, pipeline, Path(data), workers))
+        case ["time", name, pipeline, data, workers, device]:
+            print(time_one_pass(name, pipeline, Path(data), workers, device))
         case ["check", name, data]:
             check_same_output(name, Path(data))
         case _:
             print("| Workload | Pipeline | Workers | Samples/s | To the best peer | Peak MB |\n" + "|---" * 6 + "|")
             with tempfile.TemporaryDirectory() as folder:
                 for name in arguments.workloads:
-                    compare(name, arguments.pipelines, arguments.workers, arguments.repeats, Path(folder))
+                    compare(name, arguments, Path(folder))
 
 
 if __name__ == "__main__":

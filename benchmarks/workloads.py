@@ -23,6 +23,7 @@ class Workload:
     records: int
     settings: dict[str, int] = field(default_factory=dict)
     footage: Footage | None = None
+    device: str = "cpu"
 
     @property
     def batch_size(self) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import sys
 import time
 from pathlib import Path
@@ -20,10 +21,15 @@ import vlm_data as vd
 from vlm_data import meeting
 from vlm_data.index import build
 
-checkpoint, data, folder = map(Path, sys.argv[1:])
+device, (checkpoint, data, folder) = sys.argv[1], map(Path, sys.argv[2:])
+if device == "cuda":
+    torch.backends.cudnn.allow_tf32 = False
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    # NCCL lets two ranks share a GPU only if it takes them for two hosts.
+    os.environ |= {"NCCL_HOSTID": f"rank{os.environ['RANK']}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 processor = vd.Processor.from_pretrained(checkpoint)
-reference = AutoModelForImageTextToText.from_pretrained(checkpoint).train()
-distributed.init_process_group("gloo")
+reference = AutoModelForImageTextToText.from_pretrained(checkpoint).train().to(device)
+distributed.init_process_group("nccl" if device == "cuda" else "gloo")
 rank = distributed.get_rank()
 dataset = vd.ConversationDataset(data, processor, cache_dir=folder / "shared", on_error="skip")
 
@@ -39,7 +45,7 @@ def ddp():
 
 
 def fsdp2():
-    model, mesh = copy.deepcopy(reference), init_device_mesh("cpu", (2,))
+    model, mesh = copy.deepcopy(reference), init_device_mesh(device, (2,))
     for block in (*model.model.visual.blocks, *model.model.language_model.layers, model):
         fully_shard(block, mesh=mesh)
     return model
@@ -47,7 +53,7 @@ def fsdp2():
 
 def check_gradients(wrap, accumulate, dataset=dataset, **size):
     """Each window's gradient is that of one process with all its samples in one padded batch."""
-    model, loader = wrap(), vd.Loader(dataset, accumulate=accumulate, num_workers=1, **size)
+    model, loader = wrap(), vd.Loader(dataset, accumulate=accumulate, num_workers=1, device=device, **size)
     assert accumulate == 1 or len(loader) % accumulate  # the last window is short
     window, seen, text_only = [], [], 0
     for batch in loader:
@@ -57,7 +63,8 @@ def check_gradients(wrap, accumulate, dataset=dataset, **size):
         if batch.ends_window:
             records = [record for part in gathered(window) for record in part]
             reference.zero_grad()
-            reference(**vd.Collator(processor, dummy_media=True)([dataset[i] for i in records])).loss.backward()
+            whole = vd.Collator(processor, dummy_media=True)([dataset[i] for i in records])
+            reference(**whole.to(device)).loss.backward()
             for ours, expected in zip(model.parameters(), reference.parameters(), strict=True):
                 grad = ours.grad.full_tensor() if wrap is fsdp2 else ours.grad
                 torch.testing.assert_close(grad, expected.grad, rtol=1e-4, atol=2e-6)
@@ -90,16 +97,17 @@ def check_image_and_video_beside_text():
         check_gradients(wrap, 1, both, max_tokens=48)
     model, sampler = fsdp2(), DistributedSampler(both, shuffle=False)
     for batch in DataLoader(both, sampler=sampler, collate_fn=vd.Collator(processor)):
-        model(**batch).loss.backward()
+        model(**batch.to(device)).loss.backward()
 
 
 @torch.no_grad()
 def check_evaluation():
-    totals = torch.zeros(2)
-    for batch in vd.Loader(dataset, max_tokens=280, shuffle=False, num_workers=0):
-        totals += torch.tensor([reference(**batch).loss * batch.num_items_in_batch, supervised(batch)])
+    totals = torch.zeros(2, device=device)
+    for batch in vd.Loader(dataset, max_tokens=280, shuffle=False, num_workers=0, device=device):
+        totals += totals.new_tensor([reference(**batch).loss * batch.num_items_in_batch, supervised(batch)])
     distributed.all_reduce(totals)
-    torch.testing.assert_close(totals[0] / totals[1], reference(**vd.Collator(processor)(list(dataset))).loss)
+    whole = vd.Collator(processor)(list(dataset)).to(device)
+    torch.testing.assert_close(totals[0] / totals[1], reference(**whole).loss)
 
 
 def check_collator():
@@ -107,16 +115,16 @@ def check_collator():
     for batch in DataLoader(
         dataset, sampler=DistributedSampler(dataset), num_workers=1, collate_fn=vd.Collator(processor)
     ):
-        model(**batch).loss.backward()
+        model(**batch.to(device)).loss.backward()
         assert "pixel_values" in batch
 
 
 def check_groups():
     expected = records_in(vd.Loader(dataset, max_tokens=280, num_workers=0))
-    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+    mesh = init_device_mesh(device, (1, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
     for group in (distributed.group.WORLD, mesh, mesh["dp_shard"]):
         assert records_in(vd.Loader(dataset, max_tokens=280, num_workers=0, group=group)) == expected
-    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device, (1, 2), mesh_dim_names=("dp", "tp"))
     first, second = gathered(records_in(vd.Loader(dataset, max_tokens=280, num_workers=0, group=mesh["dp"])))
     assert first == second and len(first) == len(dataset)
     with pytest.raises(ValueError, match="only the data-parallel"):
@@ -125,7 +133,7 @@ def check_groups():
 
 def slow_index(cache, seconds_a_part):
     """Returns how many parts this rank measured. A collective right after it has two seconds."""
-    impatient = distributed.new_group(timeout=datetime.timedelta(seconds=2))
+    impatient = distributed.new_group(backend="gloo", timeout=datetime.timedelta(seconds=2))
     parts, measure = [], build.Job._measure
 
     def slow(job, number):

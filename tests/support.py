@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 from transformers import AutoProcessor
 
 import vlm_data as vd
@@ -18,6 +19,8 @@ QWEN_VL = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
 HF_VISION = [*QWEN_VL, "internvl3-hf"]
 VISION = [*HF_VISION, "internvl2-original"]
 CHECKPOINTS = [*VISION, "qwen3"]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def asset(path):
@@ -111,6 +114,21 @@ def all_ranks(dataset, world_size, **options):
 
 def supervised(batch):
     return int((batch["labels"][:, 1:] != vd.IGNORE_INDEX).sum())
+
+
+def plain_batches(dataset, size, packed=False):
+    """Copied at once, so that a reused buffer cannot hide in the reference."""
+    collator = vd.Collator(dataset.processor, packed=packed)
+    return [
+        {key: value.clone() if torch.is_tensor(value) else value for key, value in batch.items()}
+        for batch in DataLoader(dataset, batch_size=size, collate_fn=collator)
+    ]
+
+
+def without_count(batch):
+    """A Loader's batch as a Collator would give it."""
+    assert batch.pop("num_items_in_batch") == supervised(batch)
+    return batch
 
 
 def assert_same_batch(first, second):

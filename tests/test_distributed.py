@@ -1,4 +1,4 @@
-"""Two real ranks under torchrun, with gloo on loopback. One launch serves all checks, since starting is slow."""
+"""Two real ranks under torchrun, on loopback, with gloo or NCCL. One launch serves all checks, as starting is slow."""
 
 import os
 import subprocess
@@ -6,15 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import needs_gpu
 
 
-@pytest.fixture(scope="module")
-def run(demo, mixed_file, tmp_path_factory):
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def run(request, demo, mixed_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    script = [Path(__file__).with_name("rank_script.py"), demo / "model", mixed_file, folder]
+    script = [Path(__file__).with_name("rank_script.py"), request.param, demo / "model", mixed_file, folder]
     command = [sys.executable, *launch, "--local-addr=127.0.0.1", *script]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(folder)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
+    if request.param == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     return folder, subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
 
 

@@ -8,26 +8,11 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from support import assert_same_batch, chat, noise, records_in, sample_of, supervised
+from support import assert_same_batch, chat, noise, plain_batches, records_in, sample_of, without_count
 from torch.utils.data import DataLoader, Subset
 
 import vlm_data as vd
 from vlm_data import device
-
-
-def plain_batches(dataset, size, packed=False):
-    """Copied at once, so that a reused buffer cannot hide in the reference."""
-    collator = vd.Collator(dataset.processor, packed=packed)
-    return [
-        {key: value.clone() if torch.is_tensor(value) else value for key, value in batch.items()}
-        for batch in DataLoader(dataset, batch_size=size, collate_fn=collator)
-    ]
-
-
-def without_count(batch):
-    """A Loader's batch as a Collator would give it."""
-    assert batch.pop("num_items_in_batch") == supervised(batch)
-    return batch
 
 
 def test_a_packed_row_has_its_boundaries_and_no_mask(tiny):
@@ -141,15 +126,6 @@ def test_dtype_and_device_apply(shapes):
     assert {key: (value.shape, value.device.type) for key, value in batch.items()} == {
         key: (value.shape, "meta") for key, value in expected.items()
     }
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_finishing_on_cuda_equals_the_cpu(shapes, workers):
-    held = list(vd.Loader(shapes, batch_size=4, shuffle=False, num_workers=workers, device="cuda"))
-    for batch, expected in zip(held, plain_batches(shapes, 4), strict=True):
-        assert all(value.is_cuda for value in without_count(batch).values())
-        torch.testing.assert_close(dict(batch.to("cpu")), expected, rtol=0, atol=1e-6)
 
 
 def test_the_cuda_branch_works_one_batch_ahead_and_raises_in_turn(monkeypatch):

@@ -17,7 +17,7 @@ logging.getLogger("transformers").setLevel(logging.ERROR)
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlm_data.datasets.user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr("vlm_data.files.user_cache_path", lambda name: tmp_path / "cache")
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from support import all_ranks, assert_same_batch, chat, encoded, noise, records_
 from torch.utils.data import DataLoader
 
 import vlm_data as vd
+from vlm_data.layout import Layout
 
 GOOD = {"messages": chat("Q", "A")}
 MISSING = GOOD | {"image": "absent.png"}
@@ -46,7 +47,7 @@ def test_bad_samples_are_dropped_and_logged_and_ranks_stay_in_step(faulty, caplo
         assert world_size == 1 or "pixel_values" in batch
         if batch.origins:
             good = [faulty[record] for record in records_in([batch])]
-            assert_same_batch(batch, faulty.processor.draft(good, form, dummies).finish())
+            assert_same_batch(batch, faulty.processor.draft(good, Layout(form), dummies).finish())
 
 
 def test_skips_in_workers_are_logged_in_the_training_process(faulty, caplog):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import CHECKPOINTS, VISION, chat, noise, ours, sample_of, text_of, theirs, turn
 
 import vlm_data as vd
-from vlm_data.tokenizer import MARK
+from vlm_data.escape import MARK
 
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 

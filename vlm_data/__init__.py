@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlm_data.batch import IGNORE_INDEX as IGNORE_INDEX
     from vlm_data.batch import Batch as Batch
+    from vlm_data.calibration import calibration_set as calibration_set
     from vlm_data.collate import Collator as Collator
     from vlm_data.datasets import ConversationDataset as ConversationDataset
     from vlm_data.errors import DataError as DataError
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from vlm_data.mixture import Mixture as Mixture
     from vlm_data.processor import Processor as Processor
     from vlm_data.sample import Sample as Sample
+    from vlm_data.text.dataset import TokenDataset as TokenDataset
     from vlm_data.transforms.internvl import InternVLTiling as InternVLTiling
     from vlm_data.transforms.qwen import Qwen3Patchify as Qwen3Patchify
     from vlm_data.transforms.qwen import QwenPatchify as QwenPatchify
@@ -40,7 +42,9 @@ _MODULES = {
     "Qwen3Patchify": "transforms.qwen",
     "QwenPatchify": "transforms.qwen",
     "Sample": "sample",
+    "TokenDataset": "text.dataset",
     "batch_loss": "loss",
+    "calibration_set": "calibration",
     "token_losses": "loss",
 }
 __all__ = list(_MODULES)

@@ -18,6 +18,7 @@ class Batch(dict[str, Any]):
         fitted: how many samples were "shrunk", "shortened" or "truncated" to fit.
         skipped: the error of each sample that `on_error="skip"` left out.
         num_items_in_batch: from a `Loader`, what the summed loss is divided by. A key too, if the model takes it.
+        shift_labels: the targets, in batches with windows of text. A key too, if the model takes it.
         ends_window: from a `Loader`, whether the optimizer steps after this batch.
     """
 

@@ -9,9 +9,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from vlm_data.conversation import Conversation, MediaPart, Turn
-from vlm_data.errors import DataError
+from vlm_data.errors import DataError, require_unicode
+from vlm_data.escape import ChatTokenizer, Escaper
+from vlm_data.qwen_chatml import END, SEAM, START, QwenChatML, with_turn_marks
 from vlm_data.template import Message, Template
-from vlm_data.tokenizer import Escaper, Tokenizer
 
 _THINK_TAG = re.compile("</?think>")
 
@@ -26,19 +27,24 @@ class EncodedChat(NamedTuple):
     answers: list[tuple[int, int]]  # start and end in `ids`
     media_slots: list[int]
 
+    def cut(self, length: int) -> "EncodedChat":
+        answers = [(start, min(end, length)) for start, end in self.answers if start < length]
+        return EncodedChat(self.ids[:length], answers, [slot for slot in self.media_slots if slot < length])
+
 
 class ChatEncoder:
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: ChatTokenizer,
         source: str,
         variables: Mapping[str, Any],
         placeholder_ids: Collection[int],
         markup: Markup,
+        chatml: QwenChatML | None,
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._chatml = tokenizer, chatml
         self._template = Template(source, {**tokenizer.template_variables, **variables}, tokenizer.control_tokens)
-        self._escape = Escaper([*tokenizer.control_tokens, self._template.header, *(old for old, _ in markup)])
+        self._escape = Escaper([*tokenizer.control_tokens, self._template.header, SEAM, *(old for old, _ in markup)])
         self._placeholder_ids, self.markup = placeholder_ids, markup
         self.closing_ids = tokenizer.encode(self._template.end_of_turn + self._template.closing)[1:]
         self._last_prompt: tuple[str, list[int]] = ("", [])
@@ -46,7 +52,7 @@ class ChatEncoder:
     def encode_for_training(self, conversation: Conversation) -> EncodedChat:
         """Each answer reads as it did when it was the last turn, which is how the model will be asked for it."""
         template, end = self._template, self._template.end_of_turn
-        messages = [self._message(turn) for turn in conversation.turns]
+        messages = self._messages(conversation)
         pieces = self._render(messages, False).split(end)
         answers = [message for message in messages if message["role"] == "assistant"]
         numbers = [number for number, piece in enumerate(pieces[:-1]) if template.header in piece]
@@ -74,14 +80,16 @@ class ChatEncoder:
             ids += answer_ids
             done = number + 1
         ids += self._encode_after(done, end.join(pieces[done:]))
+        if self._chatml:
+            spans = with_turn_marks(ids, spans, *map(self._tokenizer.added_ids.__getitem__, (START, END)))
         return EncodedChat(ids, spans, self._find_slots(ids, conversation))
 
     def encode_for_generation(self, conversation: Conversation) -> EncodedChat:
         """Exactly the template's text, which may drop earlier answers' reasoning."""
-        messages = [self._message(turn) for turn in conversation.turns]
+        messages = self._messages(conversation)
         text = self._render(messages, True)
         _check_nothing_dropped([message for message in messages if message["role"] != "assistant"], text)
-        ids = self._tokenizer.encode(text)
+        ids = self._encode(text)
         return EncodedChat(ids, [], self._find_slots(ids, conversation))
 
     def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
@@ -90,10 +98,15 @@ class ChatEncoder:
             text = text.replace(old, new)
         return text
 
+    def _encode(self, text: str) -> list[int]:
+        if SEAM not in text:
+            return self._tokenizer.encode(text)
+        return [id_ for stretch in text.split(SEAM) for id_ in self._tokenizer.encode(stretch)]
+
     def _encode_after(self, piece_number: int, text: str) -> list[int]:
         if piece_number == 0:
-            return self._tokenizer.encode(text)
-        return self._tokenizer.encode(self._template.end_of_turn + text)[1:]
+            return self._encode(text)
+        return self._encode(self._template.end_of_turn + text)[1:]
 
     def _prompt_length(self, piece_number: int, piece: str, ids: list[int]) -> int:
         """A token that joins the prompt's end to the answer's start, as two newlines do, counts as the answer's."""
@@ -109,6 +122,9 @@ class ChatEncoder:
             length -= 1
         return length
 
+    def _messages(self, conversation: Conversation) -> list[Message]:
+        return list(map(self._message, self._chatml.turns(conversation) if self._chatml else conversation.turns))
+
     def _message(self, turn: Turn) -> Message:
         if all(isinstance(part, str) for part in turn.parts):
             return {"role": turn.role, "content": self._text("".join(turn.parts))}  # type: ignore[arg-type]
@@ -123,10 +139,7 @@ class ChatEncoder:
         return {"role": turn.role, "content": content}
 
     def _text(self, text: str) -> str:
-        try:
-            text.isascii() or text.encode()
-        except UnicodeEncodeError as error:
-            raise DataError(f"the text holds half of a surrogate pair, {text[error.start]!r}.") from None
+        require_unicode(text)
         return self._escape(text)
 
     def _find_slots(self, ids: list[int], conversation: Conversation) -> list[int]:

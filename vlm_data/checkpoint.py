@@ -38,14 +38,14 @@ class Checkpoint:
         )
 
     @classmethod
-    def load(cls, name: str | os.PathLike[str], **hub_options: Any) -> "Checkpoint":
+    def load(cls, name: str | os.PathLike[str], *, needs_config: bool = True, **hub_options: Any) -> "Checkpoint":
         """Read a folder, or a hub repository without its weights."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
             if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise FileNotFoundError(f"{name} is not a checkpoint folder.")
             folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES, **hub_options))
-        if not (folder / "config.json").is_file():
+        if needs_config and not (folder / "config.json").is_file():
             raise FileNotFoundError(f"{name} has no config.json. For an adapter, name its base model.")
         return cls(str(name), folder)
 

@@ -1,6 +1,8 @@
 """The `vlm-data` command. Each subcommand imports its own work, so that `--help` is quick."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,21 +50,41 @@ def index(
     video_sizes = {"max_frame_pixels": max_frame_pixels, "max_video_pixels": max_video_pixels}
     frames = {"fps": fps, "max_frames": max_frames, "frame_prefix": frame_prefix}
     faults: dict[str, Any] = {"on_error": on_error, "error_budget": error_budget}
-    try:
+    with _plain_errors():
         processor = Processor.from_pretrained(model, **sizes, **video_sizes, **frames)
         dataset = ConversationDataset(
             data, processor, media_root=media_root, max_length=max_length, cache_dir=cache_dir, **faults
         )
         pool = Workers(cores_per_rank() if workers is None else workers)
         costs = Index(dataset, pool, rebuild=rebuild).costs(dataset.limit)
-    except (ValueError, OSError) as error:
-        typer.echo("\n".join([str(error), *getattr(error, "__notes__", [])]), err=True)
-        raise typer.Exit(1) from None
     tokens, supervised, patches = (costs[name].sum(dtype=int) for name in ("tokens", "supervised", "patches"))
     typer.echo(
         f"{len(costs):,} records, {(costs['tokens'] == 0).sum():,} bad: {tokens:,} tokens, {supervised:,} supervised, "
         f"{patches:,} patches. The table is in {dataset.cache_dir}."
     )
+
+
+@app.command()
+def tokenize(
+    data: Annotated[list[str], typer.Argument(help="Text, JSONL or Parquet files, globs or folders.")],
+    tokenizer: Annotated[str, typer.Option("--tokenizer", "--model", help="A hub id, a folder or a tokenizer.json.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The token file. Default: in the cache.")
+    ] = None,
+    text_field: Annotated[str, typer.Option(help="The field of a record that holds its text.")] = "text",
+    eos_token: Annotated[str | None, typer.Option(help="Goes between documents. Default: the tokenizer's.")] = None,
+    cache_dir: Annotated[Path | None, typer.Option(help="Default: the user's cache.")] = None,
+) -> None:
+    """Tokenise a corpus into a token file, which TokenDataset.from_files opens."""
+    from vlm_data.text.build import token_file_of
+    from vlm_data.text.model import TextModel
+
+    with _plain_errors():
+        model = TextModel.of(tokenizer, eos_token)
+        file = token_file_of(
+            data, model.tokenizer, model.eos_id, text_field=text_field, output=output, cache_dir=cache_dir
+        )
+    typer.echo(f"{len(file.tokens):,} tokens are in {file.path}")
 
 
 @app.command()
@@ -80,3 +102,12 @@ def demo(
 
     with tempfile.TemporaryDirectory() as scratch:
         run_demo(output or Path(scratch), steps)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        typer.echo("\n".join([str(error), *getattr(error, "__notes__", [])]), err=True)
+        raise typer.Exit(1) from None

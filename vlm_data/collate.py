@@ -8,6 +8,7 @@ import torch
 from vlm_data.batch import Batch
 from vlm_data.draft import Draft
 from vlm_data.faults import ErrorBudget
+from vlm_data.layout import Layout
 from vlm_data.processor import Processor
 from vlm_data.ranks import launched_world_size
 from vlm_data.sample import Sample
@@ -30,10 +31,12 @@ class Collator:
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         if not samples or not all(isinstance(sample, Sample) for sample in samples):
-            raise TypeError("Collator takes a list of one or more items of a ConversationDataset.")
+            raise TypeError(
+                "Collator takes a list of one or more items of a ConversationDataset. A TokenDataset needs none."
+            )
         dummy_media = self._has_several_ranks() if self._dummy_media is None else self._dummy_media
         dummies = self._processor.dummies(dummy_media)
-        draft = self._processor.draft(samples, "packed" if self._packed else "padded", dummies)
+        draft = self._processor.draft(samples, Layout("packed" if self._packed else "padded"), dummies)
         self._budget.spend(draft.skipped, draft.allowance)
         return draft.finish() if torch.utils.data.get_worker_info() is None else cast(Batch, _TravellingBatch(draft))
 

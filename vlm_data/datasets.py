@@ -10,15 +10,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from platformdirs import user_cache_path
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset
 
 from vlm_data.augment import Augment, augmented
 from vlm_data.errors import DataError, Origin
+from vlm_data.files import cache_folder
 from vlm_data.fitting import LengthLimit, Overflow
 from vlm_data.formats import read_conversation
 from vlm_data.processor import Processor
 from vlm_data.sample import Sample, Tokens
+from vlm_data.schedule.arrays import Integers
 from vlm_data.sources import SelectedRecords, open_records
 
 logger = logging.getLogger("vlm_data")
@@ -26,7 +27,7 @@ logger = logging.getLogger("vlm_data")
 _FITTING_WORDS = {
     "shrunk": "its media were shrunk",
     "shortened": "its last turns were dropped",
-    "truncated": "its answer was cut",
+    "truncated": "its text was cut",
 }
 
 
@@ -68,7 +69,7 @@ class ConversationDataset(Dataset[Sample]):
             raise ValueError(f"error_budget is a share of the samples, from 0 to 1, not {error_budget!r}.")
         self.processor = processor
         self.error_budget = error_budget if on_error == "skip" else None
-        self.cache_dir = Path(cache_dir or user_cache_path("vlm_data")).expanduser().absolute()
+        self.cache_dir = cache_folder(cache_dir)
         self._augment = augment
         self._source: int | str = 0
         if max_length is None:
@@ -120,7 +121,7 @@ class ConversationDataset(Dataset[Sample]):
             origin = self._in_source(origin)
             conversation = read_conversation(fields)
             roles = [turn.role for turn in conversation.turns]
-            if "assistant" not in roles:
+            if "assistant" not in roles and not self.processor.chatml:
                 raise DataError("it has no assistant turn, so there is nothing to train on.")
             return self.processor.sample(conversation, self._media_root or folder, limit, origin)
         except DataError as error:
@@ -134,6 +135,14 @@ class ConversationDataset(Dataset[Sample]):
         error = DataError(error.cause, error.origin)  # without the traceback and all that it holds
         return Sample(Tokens.blank(0, 0), [], error.origin, error_budget=self.error_budget, error=error)
 
+    def as_source(self, name: int | str, chosen: Integers | None) -> "ConversationDataset":
+        """A copy with just the `chosen` records, which carry `name` in their origins."""
+        source = copy.copy(self)
+        source._source = name
+        source._records = self._records if chosen is None else SelectedRecords(self._records, chosen)
+        vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
+        return source
+
     def _in_source(self, origin: Origin) -> Origin:
         return origin._replace(source=self._source) if self._source != 0 else origin
 
@@ -144,23 +153,3 @@ class ConversationDataset(Dataset[Sample]):
             logger.warning(
                 "%s: %s to fit %s (%d so far in this process).", sample.origin, _FITTING_WORDS[action], limit, count
             )
-
-
-def as_source(dataset: object, name: int | str) -> ConversationDataset:
-    """A dataset, or a `Subset` of one, as a dataset of just its records, which carry `name` in their origins."""
-    if isinstance(dataset, Subset):
-        source = as_source(dataset.dataset, name)
-        source._records = SelectedRecords(source._records, dataset.indices)
-        return source
-    if not isinstance(dataset, ConversationDataset):
-        raise TypeError(
-            f"Give a ConversationDataset or a Subset of one, not {type(dataset).__name__}. Mixture joins several."
-        )
-    if type(dataset).__getitem__ is not ConversationDataset.__getitem__:
-        raise TypeError(
-            f"Loader would not call the __getitem__ of {type(dataset).__name__}. Change the records instead."
-        )
-    source = copy.copy(dataset)
-    source._source = name
-    vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
-    return source

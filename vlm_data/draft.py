@@ -2,20 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 
-from vlm_data import layout
 from vlm_data.batch import Batch
 from vlm_data.buffers import PixelBuffer
 from vlm_data.errors import DataError, Origin
 from vlm_data.families.base import Family
+from vlm_data.layout import Layout
 from vlm_data.media.image import ProbedImage
 from vlm_data.sample import Sample, Tokens
 from vlm_data.transforms.plans import MediaPlan, VideoPlan
 
-Form: TypeAlias = Literal["padded", "packed", "prompt"]
 FILLER_LENGTH = 2
 
 
@@ -33,12 +32,11 @@ class Draft:
         family: Family,
         pad_id: int,
         samples: Sequence[Sample],
-        form: Form,
+        layout: Layout,
         dummies: Sequence[Tokens],
-        length: int | None = None,
     ) -> None:
         """The vision tower is called at least once for each of `dummies`, which stand in where no sample does that."""
-        self._family, self._pad_id, self._form, self._length = family, pad_id, form, length
+        self._family, self._pad_id, self._layout = family, pad_id, layout
         self.allowance = sum([sample.error_budget or 0 for sample in samples])
         self.skipped = [sample.error for sample in samples if sample.error is not None]
         samples = [sample for sample in samples if sample.error is None]
@@ -78,6 +76,8 @@ class Draft:
         if self._num_items is not None and self._family.takes_extra_keys:
             # Not a tensor, which mixed-precision wrappers would round to bfloat16.
             batch["num_items_in_batch"] = self._num_items
+        if not self._family.takes_extra_keys and "shift_labels" in batch:
+            vars(batch)["shift_labels"] = batch.pop("shift_labels")
         if device is not None:
             batch = batch.to(device, non_blocking=device.type == "cuda")
         for key, pixels in self._pixels.items():
@@ -87,12 +87,9 @@ class Draft:
         return batch
 
     def _integer_inputs(self) -> dict[str, Any]:
-        if self._form == "prompt":
-            return layout.prompt(self._family, *self._samples)
-        if self._form == "packed":
-            inputs = layout.packed(self._family, self._pad_id, self._samples, self._dummies, self._length)
-        else:
-            inputs = layout.padded(self._family, self._pad_id, self._samples, self._dummies)
+        inputs = self._layout.inputs(self._family, self._pad_id, self._samples, self._dummies)
+        if self._layout.form == "prompt":
+            return inputs
         return inputs | self._family.media_inputs(self._plans, bool(self._dummies)) if self._plans else inputs
 
     def _placed_origins(self) -> Iterator[Origin | None]:
@@ -100,7 +97,7 @@ class Draft:
         for origin, sample in zip(self._origins, self._samples, strict=False):
             end = start + len(sample.ids)
             yield None if origin is None else Origin(*origin, row, (start, end))
-            row, start = (0, end) if self._form == "packed" else (row + 1, 0)
+            row, start = (0, end) if self._layout.form == "packed" else (row + 1, 0)
 
     def _decode(self, samples: Sequence[Sample]) -> list[Sample]:
         """Fill the pixel buffers, and return the samples that could be read."""

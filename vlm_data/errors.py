@@ -17,6 +17,8 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         if self.file is None:
             return f"record data[{self.record}]" + (f" of source {self.source!r}" if self.source else "")
+        if self.line is None:
+            return f"{self.file} (record {self.record + 1})"
         # In JSONL the line says it all; a JSON array may have every record on one line.
         return f"{self.file}:{self.line}" + ("" if self.line == self.record + 1 else f" (record {self.record + 1})")
 
@@ -35,6 +37,13 @@ class DataError(ValueError):
     def at(self, origin: Origin | None) -> "DataError":
         """Tie the error to the record that was being handled."""
         return DataError(self.cause, self.origin or origin).with_traceback(self.__traceback__)
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(f"the text holds half of a surrogate pair, {text[error.start]!r}.") from None
 
 
 def require_positive(**settings: object) -> None:

@@ -73,11 +73,7 @@ class LengthLimit:
             if self.overflow != "truncate":
                 raise self._refusal(excess, media, f'Raise {self.name}, or cut the answer with overflow="truncate"')
 
-        kept = EncodedChat(
-            chat.ids[:end] + closing,
-            [(start, min(stop, end)) for start, stop in chat.answers if start < end],
-            chat.media_slots[:media],
-        )
+        kept = chat.cut(end)._replace(ids=chat.ids[:end] + closing)
         plans = _shrink(ladders[:media], self.max_length - len(kept.ids) + media, self.max_patches)
         done = {
             "shrunk": any(plan is not ladder[0] for plan, ladder in zip(plans, ladders, strict=False)),

@@ -1,7 +1,7 @@
 """Samples' tokens as the integer inputs of a model: padded rows, one packed row, or a prompt for `generate`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,46 +10,57 @@ from vlm_data.batch import IGNORE_INDEX
 from vlm_data.families.base import Family
 from vlm_data.sample import KIND_CODES, Tokens
 
+_Places: TypeAlias = Sequence[tuple[int, int, Tokens]]  # each sample's row and offset
 
-def padded(family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens]) -> dict[str, Any]:
-    """One row a sample, padded on the right. Padding is masked by position, since its id may be the end token's."""
-    lengths = np.array([len(sample.ids) for sample in samples])
-    width = int(lengths.max())
+
+class Layout(NamedTuple):
+    form: Literal["padded", "packed", "prompt"]
+    length: int | None = None  # what a packed row is padded to
+    has_targets: bool = False  # `shift_labels`, which a window's last target needs
+    has_documents: bool = False  # a sample may hold several, so padded rows need boundaries too
+
+    def inputs(
+        self, family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens]
+    ) -> dict[str, Any]:
+        if self.form == "prompt":
+            return _prompt(family, *samples)
+        shape, places = (
+            _in_one_row([*samples, *dummies], self.length, pad_id)
+            if self.form == "packed"
+            else _in_rows(samples, dummies)
+        )
+        inputs = _fill(family, pad_id, shape, places)
+        if self.has_targets:
+            inputs["shift_labels"] = _targets(inputs["labels"], places)
+        if self.form == "packed" or self.has_documents:
+            return inputs | _boundaries(family, shape, places)
+        # Padding is masked by position, since its id may be the end token's.
+        lengths = np.array([len(sample.ids) for sample in samples])
+        return inputs | {"attention_mask": torch.from_numpy((np.arange(shape[1]) < lengths[:, None]).astype(np.int64))}
+
+
+def _in_rows(samples: Sequence[Tokens], dummies: Sequence[Tokens]) -> tuple[tuple[int, int], _Places]:
+    """The batch has no other media of a dummy's kind, so it may go into any row's padding."""
     places = [(row, 0, sample) for row, sample in enumerate(samples)]
-    if dummies:
-        # The batch has no other media of a dummy's kind, so it may go into any row's padding.
-        row = int(lengths.argmin())
-        end = int(lengths[row])
-        for dummy in dummies:
-            places.append((row, end, dummy))
-            end += len(dummy.ids)
-        width = max(width, end)
-    inputs = _fill(family, pad_id, (len(samples), width), places)
-    inputs["attention_mask"] = torch.from_numpy((np.arange(width) < lengths[:, None]).astype(np.int64))
-    return inputs
+    lengths = [len(sample.ids) for sample in samples]
+    row = lengths.index(min(lengths))
+    for dummy in dummies:
+        places.append((row, lengths[row], dummy))
+        lengths[row] += len(dummy.ids)
+    return (len(samples), max(lengths)), places
 
 
-def packed(
-    family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens], length: int | None
-) -> dict[str, Any]:
-    """One row, padded to `length`. With an attention mask or a cache, HF models would let samples see each other."""
-    segments = [*samples, *(dummy for dummy in dummies if len(dummy.ids))]
-    if length is not None and (spare := length - sum(len(segment.ids) for segment in segments)):
-        segments.append(Tokens.blank(spare, pad_id))
-    lengths = np.array([len(segment.ids) for segment in segments])
-    bounds = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-    places = [(0, start, segment) for start, segment in zip(bounds.tolist(), segments, strict=False)]
-    inputs = _fill(family, pad_id, (1, int(bounds[-1])), places)
-    inputs["labels"].numpy()[0, bounds[:-1]] = IGNORE_INDEX  # the loss shifts across boundaries
-    inputs["use_cache"] = False
-    if family.takes_extra_keys:
-        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.from_numpy(bounds)
-        inputs["max_length_q"] = inputs["max_length_k"] = int(lengths.max())
-        inputs["seq_idx"] = torch.from_numpy(np.arange(len(segments), dtype=np.int32).repeat(lengths)[None])
-    return inputs
+def _in_one_row(segments: Sequence[Tokens], length: int | None, pad_id: int) -> tuple[tuple[int, int], _Places]:
+    places, end = [], 0
+    for segment in segments:
+        places.append((0, end, segment))
+        end += len(segment.ids)
+    if length is not None:
+        places.append((0, end, Tokens.blank(length - end, pad_id)))
+    return (1, length or end), places
 
 
-def prompt(family: Family, sample: Tokens) -> dict[str, Any]:
+def _prompt(family: Family, sample: Tokens) -> dict[str, Any]:
     input_ids = torch.from_numpy(sample.ids.astype(np.int64))[None]
     token_kinds = torch.zeros_like(input_ids)
     for start, plan in sample.media:
@@ -59,10 +70,7 @@ def prompt(family: Family, sample: Tokens) -> dict[str, Any]:
     return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), **extras}
 
 
-def _fill(
-    family: Family, pad_id: int, shape: tuple[int, int], places: Sequence[tuple[int, int, Tokens]]
-) -> dict[str, Any]:
-    """`places` gives each sample's row and offset."""
+def _fill(family: Family, pad_id: int, shape: tuple[int, int], places: _Places) -> dict[str, Any]:
     input_ids = np.full(shape, pad_id, np.int64)
     labels = np.full(shape, IGNORE_INDEX, np.int64)
     positions = np.empty((*family.position_axes, *shape), np.int64)
@@ -72,10 +80,40 @@ def _fill(
         input_ids[row, offset:end] = sample.ids
         for start, stop in sample.answers:
             labels[row, offset + start : offset + stop] = sample.ids[start:stop]
-        if offset or sample.media:
+        if offset and offset < end:
+            labels[row, offset] = IGNORE_INDEX  # the loss shifts across boundaries
+        if sample.documents:
+            bounds = np.array([0, *sample.documents, end - offset])
+            positions[..., row, offset:end] = np.arange(end - offset) - bounds[:-1].repeat(np.diff(bounds))
+        elif offset or sample.media:
             positions[..., row, offset:end] = family.positions(len(sample.ids), sample.media)
     return {
         "input_ids": torch.from_numpy(input_ids),
         "labels": torch.from_numpy(labels),
         "position_ids": torch.from_numpy(positions),
+    }
+
+
+def _targets(labels: torch.Tensor, places: _Places) -> torch.Tensor:
+    targets = np.full(labels.shape, IGNORE_INDEX, np.int64)
+    targets[:, :-1] = labels.numpy()[:, 1:]
+    for row, offset, sample in places:
+        if sample.next_id is not None:
+            targets[row, offset + len(sample.ids) - 1] = sample.next_id
+    return torch.from_numpy(targets)
+
+
+def _boundaries(family: Family, shape: tuple[int, int], places: _Places) -> dict[str, Any]:
+    """Over all rows end to end. With an attention mask or a cache, HF models would let samples see each other."""
+    if not family.takes_extra_keys:
+        return {"use_cache": False}
+    rows, width = shape
+    starts = {row * width + offset + start for row, offset, sample in places for start in (0, *sample.documents)}
+    bounds = np.array(sorted(starts | {rows * width}), np.int32)
+    lengths = np.diff(bounds)
+    return {
+        "use_cache": False,
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(bounds)),
+        **dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max())),
+        "seq_idx": torch.from_numpy(np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(shape)),
     }

@@ -37,7 +37,8 @@ class Loader:
         batch_size: samples in a padded batch. With `group_by_length` they are of like length.
         max_tokens: the most tokens in a packed row. With `pad_rows` every row has just so many.
         max_patches: the most rows of pixels, of images and videos together, in a packed row.
-        num_workers: processes that read and decode. Default: this rank's share of the cores, at most 8.
+        num_workers: processes that read and decode. Default: this rank's share of the cores, at most 8; for
+            windows of text alone, none.
         device: where batches arrive. Pixels go to a GPU as uint8 and are normalised there.
         dtype: of the pixels.
         rank, world_size: the data-parallel ones. Default: those of `group`, or else torch.distributed's.
@@ -84,7 +85,9 @@ class Loader:
         self._batching = Batching(
             batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media
         )
-        self._workers = Workers(default_workers() if num_workers is None else num_workers, multiprocessing_context)
+        if num_workers is None:
+            num_workers = default_workers() if len(self._mixture.windows) < len(self._mixture.sources) else 0
+        self._workers = Workers(num_workers, multiprocessing_context)
         self._planner = Planner(self._mixture, self._batching, self._workers)
         self._pad_rows, self._device, self._dtype = pad_rows, torch.device(device), dtype
         self._given_ranks = rank, world_size, group

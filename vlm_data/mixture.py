@@ -4,15 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from torch.utils.data import Subset
 
-from vlm_data.datasets import ConversationDataset, as_source
+from vlm_data.batcher import Batcher
+from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError, require_positive
 from vlm_data.fingerprint import differences
-from vlm_data.sample import Sample
+from vlm_data.schedule.arrays import Integers
 from vlm_data.schedule.draw import apportion
+from vlm_data.text.dataset import TokenDataset
+from vlm_data.text.source import WindowSource
 
-Source: TypeAlias = ConversationDataset | Subset[Sample]
+Source: TypeAlias = ConversationDataset | TokenDataset | Subset[Any]
+OpenSource: TypeAlias = ConversationDataset | WindowSource
 
 
 class Share(NamedTuple):
@@ -49,7 +54,7 @@ class Mixture:
         if not isinstance(datasets, Sequence | Mapping):
             raise TypeError(f"Mixture takes a list or dict of datasets, not {type(datasets).__name__}.")
         named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
-        self.sources: dict[int | str, ConversationDataset] = {name: as_source(data, name) for name, data in named}
+        self.sources = {name: _open(data, name) for name, data in named}
         self.sizes = [len(source) for source in self.sources.values()]
         if not self.sizes or not all(self.sizes):
             raise DataError("a dataset holds no records.")
@@ -60,11 +65,10 @@ class Mixture:
         require_positive(epoch_size=(epoch_size := sum(self.sizes) if epoch_size is None else epoch_size))
         self.epoch_size = int(epoch_size)
 
-        self.processor = next(iter(self.sources.values())).processor
-        common = self.processor.identity(with_limits=False)
-        for name, source in self.sources.items():
-            if found := differences(source.processor.identity(with_limits=False), common):
-                raise ValueError(f"Source {name!r} is for another model than the first source: {found}.")
+        self.windows = [source for source in self.sources.values() if isinstance(source, WindowSource)]
+        self.batcher = _common_batcher(self.sources)
+        for source in self.windows:
+            source.batcher = self.batcher
 
     def __len__(self) -> int:
         return self.epoch_size
@@ -93,3 +97,41 @@ class Mixture:
         if len(shares) != len(self.sizes) or not all(0 <= share < math.inf for share in shares) or not any(shares):
             raise ValueError(f"weights must be {len(self.sizes)} numbers, none negative and not all 0; got {shares}.")
         return [round(share / sum(shares), 12) for share in shares]  # the same in any unit
+
+
+def _open(dataset: object, name: int | str) -> OpenSource:
+    chosen: Integers | None = None
+    while isinstance(dataset, Subset):
+        indices, dataset = np.asarray(dataset.indices, np.int64), dataset.dataset
+        size = len(dataset)  # type: ignore[arg-type]
+        if len(indices) and not -size <= indices.min() <= indices.max() < size:
+            raise IndexError(f"A Subset has an index outside its dataset of {size:,}.")
+        chosen = (indices if chosen is None else indices[chosen]) % size
+    if not isinstance(dataset, ConversationDataset | TokenDataset):
+        raise TypeError(
+            f"Give a ConversationDataset, a TokenDataset or a Subset of one, not {type(dataset).__name__}. "
+            "Mixture joins several."
+        )
+    if type(dataset).__getitem__ not in (ConversationDataset.__getitem__, TokenDataset.__getitem__):
+        raise TypeError(
+            f"Loader would not call the __getitem__ of {type(dataset).__name__}. Change the records instead."
+        )
+    return WindowSource(dataset, name, chosen) if isinstance(dataset, TokenDataset) else dataset.as_source(name, chosen)
+
+
+def _common_batcher(sources: Mapping[int | str, OpenSource]) -> Batcher:
+    """The first conversations' processor. Windows only need its vocabulary."""
+    processors = {name: data.processor for name, data in sources.items() if isinstance(data, ConversationDataset)}
+    texts = {name: source.dataset for name, source in sources.items() if isinstance(source, WindowSource)}
+    first = next(filter(None, [*processors.values(), *(text.processor for text in texts.values())]), None)
+    for name, processor in processors.items():
+        assert first is not None
+        if found := differences(processor.identity(with_limits=False), first.identity(with_limits=False)):
+            raise ValueError(f"Source {name!r} is for another model than the first source: {found}.")
+    vocabularies = [first.tokenizer.vocabulary] if first and texts else []
+    for name, text in texts.items():
+        if text.vocabulary is not None:
+            if not all(map(text.vocabulary.agrees_with, vocabularies)):
+                raise ValueError(f"The tokens of source {name!r} are from another vocabulary than the other sources'.")
+            vocabularies.append(text.vocabulary)
+    return first or Batcher(next(iter(texts.values())).pad_id)

@@ -15,7 +15,7 @@ from vlm_data.errors import require_positive
 from vlm_data.fingerprint import as_json
 from vlm_data.fitting import LengthLimit
 from vlm_data.index import Index
-from vlm_data.mixture import Mixture, Share
+from vlm_data.mixture import Mixture, OpenSource, Share
 from vlm_data.pool import Workers
 from vlm_data.sample import BOTH_KINDS, KIND_CODES, Tokens
 from vlm_data.schedule import Schedule
@@ -76,7 +76,7 @@ class Plan(NamedTuple):
         return slots if self.records is None else self.records[slots]
 
 
-def row_limit(dataset: ConversationDataset, room: Room | None) -> LengthLimit:
+def row_limit(dataset: OpenSource, room: Room | None) -> LengthLimit:
     """What a sample is fitted to."""
     limit = dataset.limit
     if room is not None and room.tokens - room.dummy < limit.max_length:
@@ -88,7 +88,9 @@ class Planner:
     def __init__(self, mixture: Mixture, batching: Batching, workers: Workers) -> None:
         self._mixture, self._batching, self._workers = mixture, batching, workers
         self._sources = list(mixture.sources.values())
-        self._indexes = [Index(source, workers) for source in self._sources]
+        self._indexes = [
+            Index(data, workers) if isinstance(data, ConversationDataset) else data for data in self._sources
+        ]
         self._costs: dict[Room | None, Costs] = {}
         self._schedules: dict[int, Schedule] = {}
         self._last_plan: dict[tuple[object, ...], Plan] = {}
@@ -99,9 +101,9 @@ class Planner:
         settings |= {name: getattr(self._mixture, name) for name in ("weights", "by", "epoch_size")}
         limits = ("max_length", "overflow", "min_media_fraction")
         by_source = [data.identity | {name: getattr(data.limit, name) for name in limits} for data in self._sources]
-        for name, first in by_source[0].items():
-            values = [source[name] for source in by_source]
-            settings[name] = first if values.count(first) == len(values) else values
+        for name in {name: None for source in by_source for name in source}:
+            values = [source.get(name) for source in by_source]
+            settings[name] = values[0] if values.count(values[0]) == len(values) else values
         return as_json(settings)
 
     @property
@@ -122,11 +124,11 @@ class Planner:
     def dummies(self, world_size: int) -> tuple[Tokens, ...]:
         """Only data with both images and videos makes every batch call the vision tower for each."""
         wanted = self._batching.has_dummy(world_size)
-        return self._mixture.processor.dummies(wanted, both_kinds=wanted and self._kinds == BOTH_KINDS)
+        return self._mixture.batcher.dummies(wanted, both_kinds=wanted and self._kinds == BOTH_KINDS)
 
     def allowed_kinds(self, world_size: int) -> int:
         """The kinds of media that the dummies allow for. A record that was unreadable at indexing may have another."""
-        for_both = self._mixture.processor.dummies(self._batching.has_dummy(world_size))
+        for_both = self._mixture.batcher.dummies(self._batching.has_dummy(world_size))
         return BOTH_KINDS if len(self.dummies(world_size)) == len(for_both) else self._kinds or KIND_CODES["image"]
 
     def room(self, world_size: int) -> Room | None:

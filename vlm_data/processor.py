@@ -9,21 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from vlm_data import qwen_chatml
 from vlm_data.batch import Batch
+from vlm_data.batcher import Batcher
 from vlm_data.buffers import release_freed_memory
 from vlm_data.chat import ChatEncoder, EncodedChat
 from vlm_data.checkpoint import Checkpoint
 from vlm_data.conversation import Conversation, MediaPart
-from vlm_data.draft import Draft, Form
 from vlm_data.errors import DataError, Origin
+from vlm_data.escape import ChatTokenizer
 from vlm_data.families import pick_family
 from vlm_data.fingerprint import as_json, digest_of
 from vlm_data.fitting import LengthLimit
 from vlm_data.formats import read_conversation
+from vlm_data.layout import Layout
 from vlm_data.media.image import ImageInput, ProbedImage, probe
 from vlm_data.media.video import VideoInput
 from vlm_data.sample import Medium, Sample, Tokens
-from vlm_data.tokenizer import Tokenizer
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
 from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import WorkModel
@@ -31,7 +33,7 @@ from vlm_data.work import WorkModel
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 
-class Processor:
+class Processor(Batcher):
     """Turns conversations into a model's inputs. Make one with `from_pretrained` or `from_hf`.
 
     Attributes:
@@ -47,28 +49,35 @@ class Processor:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        preprocessing: str | None = None,
+        system_message: str | None = None,
         **settings: Any,
     ) -> None:
         self._name = checkpoint.name
         self._family = family = pick_family(checkpoint)(checkpoint)
-        self._apply(settings, also_known=("chat_template", "chat_template_kwargs"))
-        source = chat_template or family.chat_template(checkpoint)
+        self._apply(settings, also_known=("chat_template", "chat_template_kwargs", "preprocessing"))
+        self.chatml = qwen_chatml.from_settings(preprocessing, system_message, chat_template or chat_template_kwargs)
+        source = qwen_chatml.TEMPLATE if self.chatml else chat_template or family.chat_template(checkpoint)
         if source is None:
             raise ValueError(f"{checkpoint.name} has no chat template. Pass one with chat_template=.")
-        self._tokenizer = tokenizer = Tokenizer(checkpoint.load_tokenizer(), source, family.control_tokens)
-        if missing := [token for token in family.control_tokens if token not in tokenizer.added_ids]:
+        self.tokenizer = tokenizer = ChatTokenizer(checkpoint.load_tokenizer(), source, family.control_tokens)
+        needed = family.control_tokens + (qwen_chatml.TOKENS if self.chatml else ())
+        if missing := [token for token in needed if token not in tokenizer.added_ids]:
             raise ValueError(f"The tokenizer of {checkpoint.name} lacks {', '.join(missing)}.")
         self.image_token_id = tokenizer.added_ids.get(family.image_token)
         self.video_token_id = tokenizer.added_ids.get(family.video_token)
         placeholders = {id_ for id_ in (self.image_token_id, self.video_token_id) if id_ is not None}
-        self._chat = ChatEncoder(tokenizer, source, chat_template_kwargs or {}, placeholders, family.markup)
+        self._chat = ChatEncoder(
+            tokenizer, source, chat_template_kwargs or {}, placeholders, family.markup, self.chatml
+        )
 
         self.context_length = checkpoint.context_length
         self.pad_token_id = tokenizer.pad_id
         tower = family.tower(checkpoint.config.get("vision_config") or {})
         self.work = WorkModel.of(checkpoint.language_config, tower)
         variables = {**tokenizer.template_variables, **(chat_template_kwargs or {})}
-        self._template_digest = digest_of([source, sorted(item for item in variables.items() if item[0] in source)])
+        used = sorted(item for item in variables.items() if item[0] in source)
+        self._template_digest = digest_of([source, used, *(self.chatml or ())])
         self._dummies = tuple(map(self._make_dummy, family.dummy_texts))
         release_freed_memory()  # parsing a vocabulary leaves about 90 MB
 
@@ -78,7 +87,8 @@ class Processor:
 
         Settings: `min_pixels`, `max_pixels`, `max_frame_pixels` and `max_video_pixels` (Qwen); `min_tiles`,
         `max_tiles` and `frame_prefix` (InternVL); `fps`, `max_frames` and `video_backend`; `chat_template` and
-        `chat_template_kwargs`; and for the hub `revision`, `token`, `cache_dir` and `local_files_only`.
+        `chat_template_kwargs`; `preprocessing="qwen-chatml"` and its `system_message`; and for the hub
+        `revision`, `token`, `cache_dir` and `local_files_only`.
         """
         hub_options = {option: settings.pop(option) for option in _HUB_OPTIONS if option in settings}
         return cls(Checkpoint.load(name, **hub_options), **settings)
@@ -100,7 +110,7 @@ class Processor:
     def identity(self, *, with_limits: bool = True) -> dict[str, Any]:
         """All that decides a sample's tokens. Without limits, what the samples of one batch must have in common."""
         family = self._family
-        shared = {"family": type(family).__name__, "tokenizer": self._tokenizer.digest, "model size": self.work}
+        shared = {"family": type(family).__name__, "tokenizer": self.tokenizer.digest, "model size": self.work}
         pixels = {} if self.transform is None else as_json(asdict(self.transform))
         pixels.pop("video_backend", None)
         if with_limits:
@@ -124,13 +134,13 @@ class Processor:
         conversation = read_conversation({"messages": messages, "images": images, "videos": videos})
         if not add_generation_prompt:
             sample = self.sample(conversation, Path())
-            batch = self.draft([sample], "padded", self.dummies(False)).finish()
+            batch = self.draft([sample], Layout("padded"), self.dummies(False)).finish()
             if not sample.tokens.answers:
                 del batch["labels"]  # the loss would be NaN
             return batch
         probed, plans = self._plan_media(conversation, Path())
         tokens = Tokens.expand(self._chat.encode_for_generation(conversation), plans)
-        return self.draft([Sample(tokens, probed)], "prompt").finish()
+        return self.draft([Sample(tokens, probed)], Layout("prompt")).finish()
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = True) -> Any:
         """A row of ids as a string, or several rows as a list of strings.
@@ -141,7 +151,7 @@ class Processor:
         ids = [ids] if isinstance(ids, int) else ids
         if len(ids) and np.ndim(ids[0]):
             return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in ids]
-        return self._tokenizer.decode(list(map(int, ids)), skip_control=skip_special_tokens)
+        return self.tokenizer.decode_chat(list(map(int, ids)), skip_control=skip_special_tokens)
 
     def sample(
         self, conversation: Conversation, root: Path, limit: LengthLimit | None = None, origin: Origin | None = None
@@ -151,22 +161,12 @@ class Processor:
         chat = self._chat.encode_for_training(conversation)
         fitted: tuple[str, ...] = ()
         if limit is not None and limit.is_exceeded(chat, plans):
+            if self.chatml and limit.overflow != "error":
+                return Sample(Tokens.expand(chat.cut(limit.max_length), []), [], origin, ("truncated",))
             each = zip(conversation.media, media, plans, strict=True)
             choices = [self._choices(*one, limit.min_media_fraction) for one in each]
             chat, plans, fitted = limit.fit(chat, choices, self._chat.closing_ids)
         return Sample(Tokens.expand(chat, plans), media[: len(plans)], origin, fitted)
-
-    def draft(
-        self, samples: Sequence[Sample], form: Form, dummies: Sequence[Tokens] = (), length: int | None = None
-    ) -> Draft:
-        """Decode the samples' media. `Collator` is the public way to this. A packed row is padded to `length`."""
-        return Draft(self._family, self.pad_token_id, samples, form, dummies, length)
-
-    def dummies(self, dummy_media: bool, both_kinds: bool = True) -> tuple[Tokens, ...]:
-        """One for each call of the vision tower that every batch must make. Without `both_kinds`, one is enough."""
-        if not dummy_media and not self._family.needs_pixels:
-            return ()
-        return self._dummies if both_kinds else self._dummies[:1]
 
     def _apply(self, settings: Mapping[str, Any], also_known: Sequence[str] = ()) -> None:
         settings = {name: value for name, value in settings.items() if value is not None}
@@ -203,12 +203,12 @@ class Processor:
         ]
 
     def _with_text(self, plan: VideoPlan) -> VideoPlan:
-        ids = self._tokenizer.encode(self._family.video_text(plan))
+        ids = self.tokenizer.encode(self._family.video_text(plan))
         slots = tuple(position for position, id_ in enumerate(ids) if id_ == self.video_token_id)
         return replace(plan, text=tuple(ids), slots=slots)
 
     def _make_dummy(self, text: str) -> Tokens:
-        ids, plan = self._tokenizer.encode(text), self._family.dummy_plan
+        ids, plan = self.tokenizer.encode(text), self._family.dummy_plan
         # A video without its text: the positions are given, so the model does not look for it.
         video = VideoPlan(plan, (0,), (0.0,), 1.0, (self.video_token_id or 0,), (0,))
         by_id: dict[int | None, MediaPlan] = {self.video_token_id: video, self.image_token_id: plan}

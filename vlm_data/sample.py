@@ -26,10 +26,13 @@ class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     answers: list[tuple[int, int]]  # start and end of each supervised span
     media: list[tuple[int, MediaPlan]]  # with the first token of each
+    next_id: int | None = None  # a window's last target, which is not among its ids
+    documents: tuple[int, ...] = ()  # the starts of those after the first, where they must not see each other
 
     @property
     def supervised(self) -> int:
-        return sum([end - start for start, end in self.answers])
+        """Nothing predicts the first token, so it never counts."""
+        return sum([end - (start or 1) for start, end in self.answers]) + (self.next_id is not None)
 
     @property
     def patches(self) -> int:

@@ -1,39 +1,34 @@
-"""Every call to a tokenizer engine, and the escape that keeps users' text from becoming control tokens.
+"""Every call to a tokenizer engine. `tokenizers` is the reference, and `fastokens` stands in where it is proved."""
 
-Engines find control tokens first and normalise afterwards. So `MARK` is put inside any control token that a user
-typed, where it spoils the match, and an added first normaliser takes it out again. The text is then tokenised as
-the plain text that it is, in the same call as the template's real control tokens.
-"""
-
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import fastokens
 import msgspec
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
-from vlm_data.fingerprint import digest
+from vlm_data.fingerprint import digest, digest_of
 
-MARK = "\ufdd0\ufdd1"  # two noncharacters
-
-# Markup that belongs in what people write, even where a tokenizer calls it special.
-_CONTENT_MARKUP = re.compile(r"<[|/]?(think|tool_call|tool_response|box|quad|ref|object_ref)(_start|_end)?\|?>")
-# Control tokens that a vocabulary may hold without its template or its settings naming them.
-_UNNAMED_CONTROL = re.compile(
-    r"<\|(endoftext|im_(start|end)|(vision|audio)_(start|end|pad)|(image|video)_pad)\|>|<tts_(pad|text_\w+)>"
-)
-# Qwen's two split patterns. With these, fastokens is tested to equal `tokenizers` and uses no pool that a fork breaks.
+# With these, fastokens is tested to equal `tokenizers`, to keep a bounded cache and to survive a fork.
 _PROVED_SPLITS = [
-    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-    for letter, letters in [(r"\p{L}", r"\p{L}"), (r"[\p{L}\p{M}]", r"\p{L}\p{M}")]
+    for letter, letters, number in [
+        (r"\p{L}", r"\p{L}", r"\p{N}"),  # Qwen
+        (r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),  # Qwen3.5
+        (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),  # Llama 3
+    ]
 ]
+_SHORT_TEXT = 1 << 18  # characters. The reference is through with these before fastokens has loaded.
 
 
-class _Spec(msgspec.Struct):
-    """A tokenizer.json. The vocabulary stays unparsed, since it is most of the file."""
+class Spec(msgspec.Struct):
+    """A tokenizer.json, without truncation and padding. The vocabulary stays unparsed, as it is most of the file."""
 
     model: msgspec.Raw
     added_tokens: list[dict[str, Any]]
@@ -42,44 +37,84 @@ class _Spec(msgspec.Struct):
     decoder: Any
 
 
-class Tokenizer:
-    """A private copy of a Hugging Face tokenizer, which it neither changes nor keeps."""
+class Vocabulary(NamedTuple):
+    """What ids stand for. It does not depend on how a tokenizer was saved or loaded, so token files can hold it."""
 
-    def __init__(self, hf_tokenizer: Any, template_source: str, media_tokens: Iterable[str]) -> None:
-        backend = hf_tokenizer.backend_tokenizer
-        spec = msgspec.json.decode(backend.to_str(), type=_Spec)
-        self.added_ids: dict[str, int] = {token["content"]: token["id"] for token in spec.added_tokens}
-        named = {name: token for name, token in hf_tokenizer.special_tokens_map.items() if isinstance(token, str)}
-        self.pad_id: int = next(
-            (id_ for id_ in (hf_tokenizer.pad_token_id, hf_tokenizer.eos_token_id) if id_ is not None), 0
+    digest: str  # of the tokens that are not added ones
+    size: int
+    added: dict[int, str]
+
+    def agrees_with(self, other: "Vocabulary") -> bool:
+        """One may have more added tokens than the other."""
+        return self.digest == other.digest and all(
+            other.added.get(id_, ours) == ours for id_, ours in self.added.items()
         )
-        adds_bos = hf_tokenizer.encode("")[:1] == [hf_tokenizer.bos_token_id]
-        self.template_variables: dict[str, str] = {**named, "own_bos": named["bos_token"] if adds_bos else ""}
 
-        reserved = {*named.values(), *media_tokens}
-        self.control_tokens = [token for token in self.added_ids if _is_control(token, reserved, template_source)]
-        self._control_ids = frozenset(self.added_ids[token] for token in self.control_tokens)
-        for token in spec.added_tokens:
-            token["normalized"] &= token["id"] not in self._control_ids
 
-        self._use_fastokens = _is_proved(spec)
-        unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
-        spec.normalizer = {"type": "Sequence", "normalizers": [unmark, *filter(None, [spec.normalizer])]}
+class Tokenizer:
+    """A private copy of a `transformers` or `tokenizers` tokenizer, which it neither changes nor keeps.
+
+    Attributes:
+        prefix, suffix: the ids that the original puts around a text, such as a BOS.
+    """
+
+    def __init__(self, original: Any) -> None:
+        backend = getattr(original, "backend_tokenizer", original)
+        if not isinstance(backend, tokenizers.Tokenizer):
+            raise TypeError(f"Give a Hugging Face fast tokenizer, not {type(original).__name__}.")
+        spec = msgspec.json.decode(backend.to_str(), type=Spec)
+        self.added_ids: dict[str, int] = {token["content"]: token["id"] for token in spec.added_tokens}
+        self.eos_id: int | None = getattr(original, "eos_token_id", None)
+        pad_id = getattr(original, "pad_token_id", None)
+        self.pad_id: int = (self.eos_id or 0) if pad_id is None else pad_id
+        self.prefix, self.suffix = _own_ids(backend)
+        self._use_fastokens = _is_proved(spec, backend.model)
+        self._adapt(spec)
         self._json = msgspec.json.encode(spec)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Tokenizer":
+        try:
+            return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
+        except Exception as error:  # the library raises no narrower kind
+            raise ValueError(f"{path} is not a tokenizer.json: {error}") from None
 
     @cached_property
     def digest(self) -> str:
         return digest(self._json)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokens = msgspec.json.decode(self._json)["model"]["vocab"]
+        ids = tokens if isinstance(tokens, dict) else {token: id_ for id_, (token, _score) in enumerate(tokens)}
+        added = {id_: token for token, id_ in self.added_ids.items()}
+        plain = sorted([(id_, token) for token, id_ in ids.items() if id_ not in added])
+        return Vocabulary(digest_of([plain]), max([*ids.values(), *added]) + 1, added)
+
+    def id_of(self, token: str) -> int | None:
+        id_: int | None = self.added_ids[token] if token in self.added_ids else self._reference.token_to_id(token)
+        return id_
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text`, with nothing added around it."""
         ids: list[int] = self._engine.encode(text, add_special_tokens=False).ids
         return ids
 
-    def decode(self, ids: Sequence[int], *, skip_control: bool) -> str:
-        kept = [id_ for id_ in ids if id_ >= 0 and not (skip_control and id_ in self._control_ids)]
-        text: str = self._reference.decode(kept, skip_special_tokens=False)
+    def encode_many(self, texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """On all cores: the ids of all texts, end to end, and the bounds between them."""
+        if self._use_fastokens and ("_engine" in vars(self) or sum(map(len, texts)) > _SHORT_TEXT):
+            ids, bounds = self._engine.encode_batch_flat(texts, add_special_tokens=False)
+            return np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<i8")
+        rows = [row.ids for row in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
+        bounds = np.cumsum([0, *map(len, rows)])
+        return np.fromiter(chain.from_iterable(rows), np.uint32, bounds[-1]), bounds
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._reference.decode(ids, skip_special_tokens=False)
         return text
+
+    def _adapt(self, spec: Spec) -> None:
+        """A subclass's changes to the copy."""
 
     @cached_property
     def _reference(self) -> Any:
@@ -93,34 +128,30 @@ class Tokenizer:
         return {name: value for name, value in vars(self).items() if name not in ("_engine", "_reference")}
 
 
-class Escaper:
-    """Makes each of `reserved` plain text, to the tokenizer and to a search of the rendered chat alike."""
+def _own_ids(backend: Any) -> tuple[list[int], list[int]]:
+    probe = backend.encode(backend.id_to_token(0) or "a")
+    around: tuple[list[int], list[int]] = [], []
+    is_past_text = False
+    for id_, is_own, is_real in zip(probe.ids, probe.special_tokens_mask, probe.attention_mask, strict=True):
+        is_past_text |= not is_own
+        if is_own and is_real:
+            around[is_past_text].append(id_)
+    return around
 
-    def __init__(self, reserved: Iterable[str]) -> None:
-        choices = "|".join(map(re.escape, [*reserved, MARK]))
-        self._any = re.compile(choices)
-        self._first_character = re.compile(f"(?={choices}).", re.DOTALL)
 
-    def __call__(self, text: str) -> str:
-        return self._first_character.sub(rf"\g<0>{MARK}", text) if self._any.search(text) else text
-
-
-def _is_control(token: str, reserved: set[str], template_source: str) -> bool:
-    """Tokens that a user added are not control tokens: they were added to be typed."""
-    if _CONTENT_MARKUP.fullmatch(token) or len(token) < 2:
+def _is_proved(spec: Spec, model: Any) -> bool:
+    if not isinstance(model, tokenizers.models.BPE) or spec.normalizer not in (None, {"type": "NFC"}):
         return False
-    in_template = token[0] in "<[" and token in template_source
-    return in_template or token in reserved or bool(_UNNAMED_CONTROL.fullmatch(token))
-
-
-def _is_proved(spec: _Spec) -> bool:
-    match spec.normalizer, spec.pre_tokenizer:
-        case {"type": "NFC"}, {
-            "pretokenizers": [
-                {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
-                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
-            ]
-        }:
-            plain = not any(token[flag] for token in spec.added_tokens for flag in ("lstrip", "rstrip", "single_word"))
-            return plain and pattern in _PROVED_SPLITS
+    if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return False
+    if any(token[flag] for token in spec.added_tokens for flag in ("lstrip", "rstrip", "single_word")):
+        return False
+    match (spec.pre_tokenizer or {}).get("pretokenizers", [spec.pre_tokenizer]):
+        case [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ]:
+            return pattern in _PROVED_SPLITS
+        case [*before, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
+            return before in ([], [{"type": "Digits", "individual_digits": True}])  # GPT-2 and SmolLM
     return False

@@ -7,14 +7,16 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from vlm_data.datasets import ConversationDataset
-from vlm_data.draft import Draft, Form
+from vlm_data.draft import Draft
 from vlm_data.errors import DataError
 from vlm_data.fitting import LengthLimit
 from vlm_data.index.build import measure
-from vlm_data.mixture import Mixture
+from vlm_data.layout import Layout
+from vlm_data.mixture import Mixture, OpenSource
 from vlm_data.planner import Plan, row_limit
 from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.packing import Room
+from vlm_data.text.source import WindowSource
 
 _REBUILD = "Run `vlm-data index --rebuild`."
 
@@ -56,19 +58,25 @@ class Drafter:
         seed: int,
     ) -> None:
         """`kinds` are the kinds of media that a sample may have. A packed row is padded to `length`."""
-        self._processor, self._room, self._dummies, self._kinds = mixture.processor, room, dummies, kinds
-        self._form: Form = "padded" if room is None else "packed"
-        self._length, self._seed = length, seed
+        self._batcher, self._room, self._dummies, self._kinds = mixture.batcher, room, dummies, kinds
+        has_documents = any(source.dataset.document_end is not None for source in mixture.windows)
+        self._layout = Layout("padded" if room is None else "packed", length, bool(mixture.windows), has_documents)
+        self._seed = seed
+        is_plain = len(mixture.sources) == len(mixture.windows) == 1 and not (room or dummies or has_documents)
+        self._plain_windows = mixture.windows[0] if is_plain else None
         self._sources = [(source, row_limit(source, room)) for source in mixture.sources.values()]
         self._firsts = [0, *accumulate(mixture.sizes)]
 
     def __call__(self, order: Order) -> Draft | DataError:
+        if self._plain_windows is not None:
+            return self._plain_windows.draft(order.records)
         try:
             samples = []
             for slot, record in zip(order.slots, order.records, strict=True):
                 source, limit, index = self._locate(record)
                 sample = source.sample(index, limit, (self._seed, order.epoch, slot))
                 if sample.tokens.kinds & ~self._kinds:  # this rank alone would call the vision tower twice
+                    assert isinstance(source, ConversationDataset)
                     cause = f"no record with its kind of media could be read when the data was indexed. {_REBUILD}"
                     sample = source.skip(DataError(cause, sample.origin))
                 samples.append(sample)
@@ -76,15 +84,17 @@ class Drafter:
                 sum(map(len, samples)), sum([sample.tokens.patches for sample in samples])
             ):
                 samples = list(map(self._as_planned, samples, order.records, order.planned))
-            return self._processor.draft(samples, self._form, self._dummies, self._length)
+            return self._batcher.draft(samples, self._layout, self._dummies)
         except DataError as error:
             return error  # if raised, torch would bury the message in a worker's traceback
 
     def supervised(self, record: int) -> int:
         source, limit, index = self._locate(record)
+        if isinstance(source, WindowSource):
+            return source.supervised(index)
         return int(measure(source, limit, [index])[0]["supervised"][0])
 
-    def _locate(self, record: int) -> tuple[ConversationDataset, LengthLimit, int]:
+    def _locate(self, record: int) -> tuple[OpenSource, LengthLimit, int]:
         number = bisect_right(self._firsts, record) - 1
         return *self._sources[number], record - self._firsts[number]
 
@@ -98,7 +108,7 @@ class Drafter:
             limit = replace(limit, max_patches=patches)
         now = sample.tokens
         fits = len(now.ids) <= tokens and now.patches <= limit.max_patches and bool(now.patches) == bool(patches)
-        if fits or sample.error is not None:
+        if fits or sample.error is not None or isinstance(source, WindowSource):
             return sample
         try:
             shrunk = source.read(index, limit).tokens

@@ -8,6 +8,10 @@ from vlm_data.families.qwen import Qwen3VL, Qwen25VL, QwenVL
 _FAMILIES = (Qwen3VL, Qwen25VL, QwenVL, InternVL, OriginalInternVL, Family)
 
 
+def is_vision_model(checkpoint: Checkpoint) -> bool:
+    return any(family.serves(checkpoint) for family in _FAMILIES if family is not Family)
+
+
 def pick_family(checkpoint: Checkpoint) -> type[Family]:
     for family in _FAMILIES:
         if family.serves(checkpoint):

@@ -27,13 +27,13 @@ class Family:
     video_key: ClassVar[str] = "pixel_values"  # the model calls its vision tower once for each key
     control_tokens: ClassVar[tuple[str, ...]] = ()
     position_axes: ClassVar[tuple[int, ...]] = ()  # in front of [batch, length]
-    takes_extra_keys: ClassVar[bool] = True  # a packed row's boundaries, and num_items_in_batch
+    takes_extra_keys: ClassVar[bool] = True  # a packed row's boundaries, num_items_in_batch and shift_labels
     needs_pixels: ClassVar[bool] = False  # even in a batch of text
     dummy_texts: ClassVar[tuple[str, ...]] = ()  # one for each such key, the images' first
     dummy_plan: ImagePlan
     transform: MediaTransform | None = None
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint | None) -> None:
         pass
 
     def apply(self, settings: Mapping[str, Any]) -> None:

@@ -5,8 +5,6 @@ them. While a generation is built, its parts lie beside them, each with a lock. 
 written whole under another name first, and all processes would write the same bytes.
 """
 
-import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from vlm_data.files import written_whole
 from vlm_data.fingerprint import digest
 from vlm_data.schedule.arrays import COSTS, Costs
 
@@ -73,12 +72,5 @@ def _load(path: Path) -> Costs | None:
 
 
 def _save(path: Path, costs: Costs) -> None:
-    unfinished = path.with_name(f"{uuid.uuid4().hex}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            np.save(file, costs)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with written_whole(path) as file:
+        np.save(file, costs)

@@ -1,6 +1,5 @@
 """Random access to records, wherever they are kept."""
 
-import glob
 import os
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -8,11 +7,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from vlm_data.errors import DataError, Origin
+from vlm_data.files import find_files
 from vlm_data.fingerprint import digest_of
-from vlm_data.media.locate import redact
+from vlm_data.schedule.arrays import Integers
 from vlm_data.sources.hf_dataset import is_plain_hf_dataset, rows_without_media, without_decoding
 from vlm_data.sources.json_file import JsonFile
 
@@ -82,9 +80,9 @@ class HuggingFaceRecords(MemoryRecords):
 
 
 class SelectedRecords:
-    def __init__(self, records: Records, indices: Sequence[int]) -> None:
+    def __init__(self, records: Records, indices: Integers) -> None:
         self._records, self.folders = records, records.folders
-        self._indices = np.arange(len(records))[np.asarray(indices, np.int64)]
+        self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -105,22 +103,5 @@ def open_records(data: Any) -> Records:
     if len(data) == 0:
         raise DataError("the data holds no records.")
     if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
-        return FileRecords([path for item in data for path in _expand(os.fspath(item))])
+        return FileRecords([path for item in data for path in find_files(item, _SUFFIXES, " or ".join(_SUFFIXES))])
     return HuggingFaceRecords(data) if is_plain_hf_dataset(data) else MemoryRecords(data)
-
-
-def _expand(pattern: str) -> list[Path]:
-    if "://" in pattern:
-        raise DataError(f"{redact(pattern)}: data files are read from disk. Download it first.")
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        found = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.name[0] != "."]
-        if not found:
-            raise DataError(f"{pattern}: the folder has no {' or '.join(_SUFFIXES)} file.")
-    else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
-        if not found:
-            raise DataError(f"{pattern}: no such file.")
-    return sorted(found)

@@ -17,13 +17,14 @@ from vlm_data.errors import DataError, Origin
 from vlm_data.fingerprint import digest
 
 MAX_RECORD_BYTES = 256 << 20
+TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes."
+PARSE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _BLOCK = 1 << 18
 _Span = tuple[int, int, int]  # offset, size, line
 _VISIBLE = re.compile(rb"\S")
 _NEXT_ITEM = re.compile(rb"[^\s,]")
 _INDENTED_OBJECT = re.compile(rb'\{[ \t]*\r?\n\s*"')
-_PARSE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class JsonFile:
@@ -46,7 +47,7 @@ class JsonFile:
         offset, size, line = self._spans[3 * index : 3 * index + 3]
         origin = Origin(self.name, index, line)
         if size > MAX_RECORD_BYTES:
-            raise DataError(f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes.", origin)
+            raise DataError(TOO_LARGE, origin)
         # Opened for each read, so threads and forked workers share no position and many files hold no descriptors.
         try:
             with self._path.open("rb", buffering=0) as file:
@@ -56,8 +57,8 @@ class JsonFile:
                 return msgspec.json.decode(file.read(size)), origin
         except OSError as error:
             raise DataError(f"cannot read the file: {error.strerror}.", origin) from error
-        except _PARSE_ERRORS as error:
-            raise DataError(_explain(error), origin) from None
+        except PARSE_ERRORS as error:
+            raise DataError(explain(error), origin) from None
 
     def _find_records(self, data: mmap.mmap | bytes) -> "array[int]":
         if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
@@ -83,10 +84,10 @@ class JsonFile:
                 items = msgspec.json.decode(document, type=list[msgspec.Raw])
             else:
                 items = [msgspec.json.decode(document, type=msgspec.Raw)]
-        except _PARSE_ERRORS as error:
+        except PARSE_ERRORS as error:
             byte = re.search(r"\(byte (\d+)\)", str(error))
             line = 1 + _count_lines(data, 0, start + int(byte[1]) if byte else len(data) - 1)
-            raise DataError(f"{self.name}:{line}: {_explain(error)}") from None
+            raise DataError(f"{self.name}:{line}: {explain(error)}") from None
         if not items:
             raise DataError(f"{self.name}: the file holds no records.")
         position, counted, line = start + is_array, 0, 1
@@ -126,7 +127,7 @@ def _stamp(descriptor: int) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if "utf-8" in str(error).lower():
         return "the text is not UTF-8. Save the file as UTF-8."
     if isinstance(error, RecursionError):

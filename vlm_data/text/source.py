@@ -1,0 +1,114 @@
+"""A `TokenDataset` as one of a `Loader`'s sources."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlm_data.batch import IGNORE_INDEX
+from vlm_data.batcher import Batcher
+from vlm_data.draft import Draft
+from vlm_data.errors import DataError, Origin
+from vlm_data.families.base import Family
+from vlm_data.fingerprint import digest
+from vlm_data.fitting import LengthLimit
+from vlm_data.sample import Sample, Tokens
+from vlm_data.schedule.arrays import COSTS, Costs, Integers
+from vlm_data.text.dataset import TokenDataset
+
+_MOST_WINDOWS = 2**31 - 1
+_TEXT = Family(None)
+
+
+class WindowSource:
+    """It is its own cost table, since all windows cost the same.
+
+    Attributes:
+        batcher: that of the whole mixture.
+    """
+
+    error_budget = None
+
+    def __init__(self, dataset: TokenDataset, name: int | str, chosen: Integers | None) -> None:
+        self.dataset, self._name, self._chosen = dataset, name, chosen
+        self._windows, self._file = dataset.windows, dataset.windows.file
+        self.limit = LengthLimit(dataset.max_length, "error", 1)
+        self.batcher = Batcher(dataset.pad_id)
+        if len(self) > _MOST_WINDOWS:
+            raise ValueError(f"A Loader takes up to {_MOST_WINDOWS:,} windows, not {len(self):,}. Raise the stride.")
+
+    def __len__(self) -> int:
+        return len(self.dataset if self._chosen is None else self._chosen)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        windows = self._windows
+        data = windows.digest if self._chosen is None else f"{windows.digest}-{digest(self._chosen)}"
+        options = {
+            "stride": windows.stride,
+            "score_once": windows.seen > 0,
+            "isolate_documents": self.dataset.document_end,
+        }
+        return {"records": len(self), "data": data, **options}
+
+    def costs(self, limit: LengthLimit | None = None) -> Costs:
+        length, seen = self._windows.length, self._windows.seen
+        if limit is not None and limit.max_length < length:
+            raise ValueError(f"A window has {length:,} tokens, and max_tokens leaves {limit.max_length:,}.")
+        work = min(self.batcher.work.estimate(length, []), np.iinfo(np.int32).max)
+        costs = np.broadcast_to(np.array((length, length - seen, 0, work, 0), COSTS), len(self))
+        if seen:
+            costs = costs.copy()
+            costs["supervised"][0 if self._chosen is None else self._chosen == 0] = length
+        return costs
+
+    def supervised(self, index: int) -> int:
+        return self._windows.length - self._windows.seen * bool(self._number(index))
+
+    def sample(self, index: int, limit: LengthLimit, seed: object = None) -> Sample:
+        number = int(self._number(index))
+        window, origin = self._windows.view[number].astype(np.int32), Origin(self._file, number, None, self._name)
+        ids, end = window[:-1], self.dataset.document_end
+        if any(id_ is not None and id_ in ids for id_ in (self.batcher.image_token_id, self.batcher.video_token_id)):
+            raise DataError("the text holds the model's image or video placeholder. Take it out of the text.", origin)
+        documents = () if end is None else tuple((np.flatnonzero(ids[:-1] == end) + 1).tolist())
+        scored = [(1 + len(ids) - self.supervised(index), len(ids))]
+        return Sample(Tokens(ids, scored, [], int(window[-1]), documents), [], origin)
+
+    def draft(self, indices: list[int]) -> "WindowDraft":
+        numbers = self._number(indices)
+        return WindowDraft(*self._windows.take(numbers), self._windows.seen, numbers, self._file, self._name)
+
+    def _number(self, index: Any) -> Any:
+        return index if self._chosen is None else self._chosen[index].tolist()
+
+
+class WindowDraft(Draft):
+    """A batch of one source's windows alone. It needs no mask, no positions and no work for each sample."""
+
+    def __init__(
+        self, inputs: Integers, targets: Integers, seen: int, numbers: list[int], file: str | None, name: int | str
+    ) -> None:
+        self._inputs, self._targets = inputs, targets
+        self._numbers, self._file, self._name = numbers, file, name
+        self.supervised = targets.size - (seen and seen * (len(numbers) - numbers.count(0)))
+        self._family, self._pixels, self._fitted = _TEXT, {}, []
+        self.skipped, self.allowance, self._num_items = [], 0, None
+
+    def _integer_inputs(self) -> dict[str, Any]:
+        labels = np.empty_like(self._targets)
+        labels[:, 0], labels[:, 1:] = IGNORE_INDEX, self._targets[:, :-1]
+        return {
+            "input_ids": torch.from_numpy(self._inputs),
+            "labels": torch.from_numpy(labels),
+            "shift_labels": torch.from_numpy(self._targets),
+        }
+
+    def _placed_origins(self) -> Iterator[Origin | None]:
+        span = 0, self._inputs.shape[1]
+        return (Origin(self._file, number, None, self._name, row, span) for row, number in enumerate(self._numbers))

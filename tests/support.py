@@ -20,6 +20,11 @@ HF_VISION = [*QWEN_VL, "internvl3-hf"]
 VISION = [*HF_VISION, "internvl2-original"]
 CHECKPOINTS = [*VISION, "qwen3"]
 
+PROSE = (
+    "The ferry left at dawn, and nobody on the quay looked up. A gull, grey as the water, followed it for 12 miles. "
+    "By noon the island's one road was hot, white and empty.\n\nWe walked it, slowly, and we did not talk. It rained"
+)
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

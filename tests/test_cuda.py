@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_batch, chat, needs_gpu, noise, plain_batches, video, without_count
+from support import PROSE, assert_same_batch, chat, needs_gpu, noise, plain_batches, video, without_count
 from torch.utils.data import DataLoader
 from transformers import AutoModelForImageTextToText
 
@@ -45,6 +45,16 @@ def test_a_stock_loader_pins_finished_batches(large_media, tiny):
         assert all(value.is_pinned() for value in batch.values())
         assert len(batch.origins) == 2
         assert_same_batch(batch, expected)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("isolate", [False, True])
+def test_windows_of_text_arrive_on_cuda(tiny, workers, isolate):
+    dataset = vd.TokenDataset(PROSE.split(","), tiny, 16, 4, isolate_documents=isolate)
+    on_cuda = list(vd.Loader(dataset, batch_size=3, num_workers=workers, device="cuda"))
+    for batch, expected in zip(on_cuda, vd.Loader(dataset, batch_size=3), strict=True):
+        assert batch["shift_labels"].is_cuda
+        assert_same_batch(batch.to("cpu"), expected)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import asset
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,6 +39,12 @@ def test_the_recipe_trains_and_saves_a_checkpoint_that_loads(demo_run):
 def test_the_readme_example_runs(demo_run):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
     assert float(run("-c", f"{example}\nprint(loss.item())", cwd=demo_run[0]).split()[-1]) < 1
+
+
+def test_the_windows_recipe_serves_the_reference_case(tmp_path):
+    story, tokenizer = asset("data/text/the-verdict.txt"), asset("checkpoints/qwen3")
+    output = run(ROOT / "recipes/text_windows.py", story, "--tokenizer", tokenizer, cwd=tmp_path)
+    assert "4943 tokens, 18 windows" in output and output.count("inputs [6, 512]") == 3
 
 
 def test_the_command_line_starts_without_torch():

@@ -39,5 +39,6 @@ def calibration_set(
         if sample.media and len(sample) > max_length:
             sample = dataset.read(index, dataset.limit)
         sample = replace(sample, tokens=Tokens(sample.tokens.ids[:max_length], [], sample.tokens.media))
-        samples.append(dict(processor.draft([sample], Layout("prompt")).finish()))
+        inputs = processor.draft([sample], Layout("prompt")).finish()
+        samples.append({key: inputs[key] for key in (inputs if sample.media else ("input_ids", "attention_mask"))})
     return samples

@@ -85,12 +85,15 @@ def _built_once(target: Path, runs: Iterator[Ids], facts: dict[str, Any], *, may
 
     if file := finished():
         return file
-    with FileLock(target.with_name(f".{target.name}.lock")):
+    with FileLock(lock := target.with_name(f".{target.name}.lock")):
         if not finished():
             remove_unfinished(target)
             with written_whole(target) as out:
                 write_tokens(out, runs, **facts)
-        return TokenFile(target)
+        file = TokenFile(target)
+    with suppress(OSError):
+        lock.unlink()
+    return file
 
 
 def _tokenised(corpus: Corpus, tokenizer: Tokenizer, eos_id: int | None) -> Iterator[Ids]:

@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 @torch.no_grad()
 def perplexity(model_name: str | Path, text: vd.TokenDataset) -> float:
     """Of the model as it loads from its files."""
-    model = AutoModelForCausalLM.from_pretrained(model_name, device_map="auto")
+    model = AutoModelForCausalLM.from_pretrained(model_name, device_map="auto" if torch.cuda.is_available() else "cpu")
     loss = tokens = 0.0
     for batch in vd.Loader(text, batch_size=1, shuffle=False, device=model.device):
         loss += model(**batch).loss.item() * batch.num_items_in_batch

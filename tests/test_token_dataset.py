@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import PROSE, asset, ours, theirs
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 from transformers import AutoTokenizer
 
 import vlm_data as vd
@@ -77,6 +77,20 @@ def test_windows_start_at_every_stride_below_tokens_minus_max_length(length, str
     assert [part.tolist() for part in dataset[-len(dataset)]] == expected[0]
     assert torch.stack(dataset.get_batch(start, end), 1).tolist() == expected[start:end]
     assert [row for batch in DataLoader(dataset, 7) for row in torch.stack(batch, 1).tolist()] == expected
+
+
+def test_a_users_own_collate_function_or_subclass_gets_plain_items():
+    class Reversed(vd.TokenDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[::-1]
+
+    def collate(items):
+        return default_collate([*items[:1], *sorted(items[1:], key=len)])
+
+    dataset, flipped = (kind(PROSE, trained("gpt2"), 8, 3) for kind in (vd.TokenDataset, Reversed))
+    expected = list(dataset.get_batch(0, 5))
+    torch.testing.assert_close(next(iter(DataLoader(dataset, 5, collate_fn=collate))), expected)
+    torch.testing.assert_close(next(iter(DataLoader(flipped, 5))), expected[::-1])
 
 
 def test_a_text_of_at_most_max_length_tokens_is_refused_with_both_numbers():

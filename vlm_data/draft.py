@@ -1,6 +1,5 @@
 """A batch as it leaves a worker: decoded and resized, but still uint8 and unpadded, an eighth of its final size."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -71,14 +70,16 @@ class Draft:
     def finish(self, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Batch:
         """Lay out the tokens, and normalise the pixels on `device`, where they arrive as uint8."""
         batch = Batch(self._integer_inputs())
-        batch.origins, batch.fitted, batch.skipped = list(self._placed_origins()), Counter(self._fitted), self.skipped
+        batch.origins, batch.skipped = list(self._placed_origins()), self.skipped
+        if self._fitted:
+            batch.fitted.update(self._fitted)
         batch.num_items_in_batch = self._num_items
         if self._num_items is not None and self._family.takes_extra_keys:
             # Not a tensor, which mixed-precision wrappers would round to bfloat16.
             batch["num_items_in_batch"] = self._num_items
         if not self._family.takes_extra_keys and "shift_labels" in batch:
             vars(batch)["shift_labels"] = batch.pop("shift_labels")
-        if device is not None:
+        if device is not None and device.type != "cpu":
             batch = batch.to(device, non_blocking=device.type == "cuda")
         for key, pixels in self._pixels.items():
             assert self._family.transform is not None

@@ -159,7 +159,9 @@ class Loader:
 
         drafts = self._drafts(plan, rank, epoch, first_step)
         for step, batch in enumerate(finish_on(self._device, self._dtype, drafts), first_step + 1):
-            self.stats.update(batch.fitted, samples=len(batch.origins))
+            self.stats["samples"] += len(batch.origins)
+            if batch.fitted:
+                self.stats.update(batch.fitted)
             if batch.skipped:
                 self.stats["skipped"] += len(batch.skipped)
             batch.ends_window = step % self.accumulate == 0 or step == plan.steps

@@ -1,6 +1,7 @@
 """A function mapped over jobs in worker processes. Torch's DataLoader does the work, and notices a killed worker."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -31,6 +32,8 @@ def mapped(
     function: Callable[[Job], Result], jobs: Iterable[Job], workers: Workers, **options: Any
 ) -> Iterable[Result]:
     """Results come in order. Each pass over them is a new pass over `jobs`."""
+    if not workers.number and not options.get("pin_memory"):
+        return _InThisProcess(function, jobs)  # a DataLoader would take as long as a batch of windows does
     return DataLoader(
         _Calls(function),
         batch_size=None,
@@ -41,6 +44,15 @@ def mapped(
         generator=torch.Generator(),  # or each pass would draw from the training's own random stream
         **options,
     )
+
+
+@dataclass
+class _InThisProcess(Generic[Job, Result]):
+    function: Callable[[Job], Result]
+    jobs: Iterable[Job]
+
+    def __iter__(self) -> Iterator[Result]:
+        return map(self.function, self.jobs)
 
 
 class _Calls(Dataset[Result], Generic[Job, Result]):

@@ -24,7 +24,7 @@ _PROVED_SPLITS = [
         (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),  # Llama 3
     ]
 ]
-_SHORT_TEXT = 1 << 18  # characters. The reference is through with these before fastokens has loaded.
+_SHORT_TEXT = 2_000_000  # characters. The reference is through with these before fastokens has loaded.
 
 
 class Spec(msgspec.Struct):
@@ -35,6 +35,10 @@ class Spec(msgspec.Struct):
     normalizer: Any
     pre_tokenizer: Any
     decoder: Any
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # ids, or a Unigram model's scores
 
 
 class Vocabulary(NamedTuple):
@@ -85,7 +89,7 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        tokens = msgspec.json.decode(self._json)["model"]["vocab"]
+        tokens = msgspec.json.decode(msgspec.json.decode(self._json, type=Spec).model, type=_Model).vocab
         ids = tokens if isinstance(tokens, dict) else {token: id_ for id_, (token, _score) in enumerate(tokens)}
         added = {id_: token for token, id_ in self.added_ids.items()}
         plain = sorted([(id_, token) for token, id_ in ids.items() if id_ not in added])

@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from vlm_data.errors import DataError, Origin, require_positive, require_unicode
 from vlm_data.files import PathLike
+from vlm_data.schedule.arrays import Integers
 from vlm_data.text.encoding import Encoder
 from vlm_data.text.model import TextModel
 from vlm_data.text.token_file import Ids, TokenFile, narrowest_type
@@ -100,6 +102,12 @@ class TokenDataset(Dataset[Pair]):
     def __getitem__(self, index: int) -> Pair:
         return self._take(operator.index(index))
 
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Pair]:
+        """A DataLoader calls this, and gets the windows in one piece."""
+        if type(self).__getitem__ is not TokenDataset.__getitem__:
+            return [self[index] for index in indices]
+        return _Stacked(*self.windows.take(np.asarray(indices, np.int64)))
+
     def get_batch(self, start: int, end: int) -> Pair:
         """The windows that `[start:end]` picks, stacked."""
         return self._take(np.arange(*slice(start, end).indices(len(self))))
@@ -123,6 +131,36 @@ class TokenDataset(Dataset[Pair]):
         self.processor, self.pad_id = model.processor, model.tokenizer.pad_id if model.tokenizer else 0
         stored = store.footer.vocabulary if isinstance(store, TokenFile) and store.footer else None
         self.vocabulary = model.tokenizer.vocabulary if model.tokenizer else stored
+
+
+class _Row(tuple[torch.Tensor, torch.Tensor]):
+    """`default_collate` picks its way by the type of a batch's first item."""
+
+
+class _Stacked(Sequence[Pair]):
+    """Items to a user's own `collate_fn`, and a finished batch to the default one."""
+
+    def __init__(self, inputs: Integers, targets: Integers) -> None:
+        self.arrays = inputs, targets
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        return _Row([torch.from_numpy(array[index]) for array in self.arrays])
+
+
+def _collate(rows: Sequence[Pair], **_: Any) -> Any:
+    return (
+        list(map(torch.from_numpy, rows.arrays))
+        if isinstance(rows, _Stacked)
+        else default_collate(list(map(tuple, rows)))
+    )
+
+
+default_collate_fn_map[_Row] = _collate
 
 
 def _documents(text: str | Sequence[str]) -> Iterator[str]:

@@ -99,6 +99,6 @@ def test_a_vision_model_reads_a_calibration_sample_as_it_reads_a_training_one(na
 
 def test_a_long_calibration_sample_keeps_its_image_whole(tiny):
     records = [{"messages": chat((noise(280, 280), "Q"), "The shape is red. " * 50)}]
-    (sample,) = vd.calibration_set(records, tiny, max_length=99)
+    (sample,) = vd.calibration_set(vd.ConversationDataset(records, tiny), max_length=99)
     assert sample["input_ids"].shape == (1, 99)
     assert 4 * (sample["input_ids"] == tiny.image_token_id).sum() == len(sample["pixel_values"]) > 0

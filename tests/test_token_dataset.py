@@ -49,7 +49,22 @@ def trained(kind):
     return tokenizer
 
 
-BITS = [*" \n,.\"'", "  ", "\n\n", "'s", "12345", "e", "\u0301", "中文，", "two words", "mask", "<eot>", " " * 90]
+BITS = [
+    *" \n,.\"'",
+    "  ",
+    "\n\n",
+    "'s",
+    "12345",
+    "-" * 150,
+    "\u093e",
+    "e",
+    "\u0301",
+    "中文，",
+    "two words",
+    "mask",
+    "<eot>",
+    " " * 90,
+]
 KINDS = ["gpt2", "prefix-space", "whole-text", "unigram", "wordpiece"]
 
 
@@ -79,17 +94,20 @@ def test_windows_start_at_every_stride_below_tokens_minus_max_length(length, str
     assert [row for batch in DataLoader(dataset, 7) for row in torch.stack(batch, 1).tolist()] == expected
 
 
-def test_a_users_own_collate_function_or_subclass_gets_plain_items():
+@pytest.mark.parametrize("how", ["same", "sliced"])
+def test_a_users_own_collate_function_or_subclass_gets_plain_items(how):
     class Reversed(vd.TokenDataset):
         def __getitem__(self, index):
             return super().__getitem__(index)[::-1]
 
     def collate(items):
-        return default_collate([*items[:1], *sorted(items[1:], key=len)])
+        items.sort(key=len)
+        items.reverse()
+        return default_collate(items) if how == "same" else default_collate(items[:1] + list(items[1:]))
 
     dataset, flipped = (kind(PROSE, trained("gpt2"), 8, 3) for kind in (vd.TokenDataset, Reversed))
     expected = list(dataset.get_batch(0, 5))
-    torch.testing.assert_close(next(iter(DataLoader(dataset, 5, collate_fn=collate))), expected)
+    torch.testing.assert_close(next(iter(DataLoader(dataset, 5, collate_fn=collate))), [x.flip(0) for x in expected])
     torch.testing.assert_close(next(iter(DataLoader(flipped, 5))), expected[::-1])
 
 
@@ -137,7 +155,7 @@ def test_tokens_are_stored_once_whatever_the_stride_and_items_cannot_change_them
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2.5-vl", "internvl3-hf"])
 def test_every_way_to_name_a_tokenizer_gives_hfs_ids(name):
-    folder, text = asset(f"checkpoints/{name}"), f"{PROSE}<|endoftext|> 中文 <|im_start|>"
+    folder, text = asset(f"checkpoints/{name}"), f"{PROSE}<|endoftext|> 中文\ufdd0\ufdd1 <|im_start|>"
     hf = AutoTokenizer.from_pretrained(folder)
     datasets = [vd.TokenDataset(text, given, 8, 8) for given in (hf, str(folder / "tokenizer.json"), ours(name))]
     for dataset in datasets:

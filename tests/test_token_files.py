@@ -59,6 +59,8 @@ def saved(path, content):
         "windows.JSONL": b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n").rstrip(),
         "a.json.gz": gzip.compress(LINES[:50]) + gzip.compress(LINES[50:]),
         "a.jsonl.zst": zstd(LINES[:50]) + zstd(LINES[50:]),
+        "part-00.gz": gzip.compress(LINES),
+        "array.jsonl": json.dumps([{"text": text} for text in TEXTS]).encode(),
         "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
         "a.parquet": parquet(id=range(4), text=["", *TEXTS]),
         "inside.parquet.gzip": parquet(text=pyarrow.array(TEXTS).dictionary_encode()),
@@ -103,9 +105,10 @@ def test_real_books_give_the_ids_of_hf():
         ("a.parquet", parquet(text=["a", "b", None]), r'a\.parquet \(record 3\): "text" is null'),
         ("a.parquet", parquet(body=["a"]), r"a\.parquet: there is no \"text\".*'body'"),
         ("a.parquet", parquet(text=TEXTS)[:-9], r"a\.parquet: the file cannot be read"),
+        ("a.json.gz", gzip.compress(b"[\n{}]"), "compressed JSON array"),
         ("a.csv", b"text\na", "Save it as JSONL or Parquet"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_named_and_leaves_no_token_file(tmp_path, opened, name, content, message):
     with pytest.raises(vd.DataError, match=message):
@@ -140,14 +143,15 @@ def test_the_cache_is_used_again_until_a_file_changes(tmp_path, opened, hf, monk
 def test_the_command_writes_a_file_that_opens_anywhere_and_overwrites_nothing(tmp_path, demo, opened, hf):
     file, output = saved(tmp_path / "a.jsonl", LINES), tmp_path / "new/train.bin"
     command = ["tokenize", str(file), "--tokenizer", str(demo / "model"), "--output"]
-    for _ in range(2):
+    for mode in (0o600, 0o644):
+        file.chmod(mode)
         assert f"{len(joined(hf, TEXTS))} tokens" in CliRunner().invoke(app, [*command, str(output)]).output
     refused = CliRunner().invoke(app, [*command, str(file)])
     assert (refused.exit_code, file.read_bytes()) == (1, LINES) and "Delete it" in refused.output
     file.unlink()
     moved = output.rename(tmp_path / "moved")
     assert opened(moved).tokens.tolist() == opened(moved, None).tokens.tolist() == joined(hf, TEXTS)
-    assert opened(moved, None, isolate_documents=True).document_end == hf.eos_token_id
+    assert opened(moved, None, isolate_documents=True).document_ends[0] == hf.eos_token_id
     with pytest.raises(vd.DataError, match="another vocabulary"):
         opened(moved, Tokenizer(models.WordLevel({"a": 0}, "a")))
 
@@ -211,6 +215,22 @@ def test_flat_files_open_in_place_and_shards_join(tmp_path, opened, hf, dtype, h
     assert opened(tmp_path / "all.bin", None, dtype=dtype).tokens.tolist() == ids.tolist()
     assert not (tmp_path / "cache").exists()
     assert opened(tmp_path / "shard_*.bin").tokens.tolist() == ids.tolist()
+
+
+def test_a_flat_file_is_never_read_too_narrowly(tmp_path, opened, hf):
+    for written, given in [("<i8", None), ("<u4", "uint16")]:
+        file = saved(tmp_path / "a.bin", np.array(hf.encode(PROSE) * 4099, written).tobytes())
+        with pytest.raises(vd.DataError, match="every second id is 0"):
+            opened(file, dtype=given)
+
+
+def test_a_flat_files_documents_end_at_endoftext_too_and_must_end_somewhere(tmp_path, opened, hf):
+    ids = np.array(hf.encode(f"A<|endoftext|>{PROSE}"), "<u2")
+    dataset = opened(saved(tmp_path / "a.bin", ids.tobytes()), isolate_documents=True)
+    batch = next(iter(vd.Loader(dataset, batch_size=1, shuffle=False)))
+    assert batch["cu_seq_lens_q"].tolist() == [0, 2, 4]
+    with pytest.raises(vd.DataError, match="no document ends"):
+        opened(saved(tmp_path / "b.bin", ids[2:].tobytes()), isolate_documents=True)
 
 
 def test_a_flat_file_that_cannot_be_told_is_refused(tmp_path, opened):

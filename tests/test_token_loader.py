@@ -104,7 +104,7 @@ def test_among_conversations_each_sample_has_the_loss_that_it_has_alone(name, si
         else:
             inputs, targets = text[origin.record]
             documents = (
-                inputs.tensor_split((inputs[:-1] == text.document_end).nonzero()[:, 0] + 1) if isolate else [inputs]
+                inputs.tensor_split((inputs[:-1] == text.document_ends[0]).nonzero()[:, 0] + 1) if isolate else [inputs]
             )
             logits = torch.cat([model(input_ids=ids[None]).logits[0] for ids in documents])
             expected = cross_entropy(logits, targets, reduction="sum")

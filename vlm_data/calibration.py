@@ -16,7 +16,7 @@ from vlm_data.schedule.arrays import chance, shuffled
 
 def calibration_set(
     data: Any,
-    processor: Processor,
+    processor: Processor | None = None,
     *,
     num_samples: int | None = 512,
     max_length: int = 8192,
@@ -26,19 +26,23 @@ def calibration_set(
     """Whole conversations in a seeded order, each an unpadded batch of one without labels, for `model(**sample)`.
 
     Args:
-        data: as for `ConversationDataset`.
+        data: a `ConversationDataset`, or the data and then the `processor` for one.
         num_samples: the most to take. None takes all.
         max_length: longer text is cut there. A sample with media is fitted, as with `overflow="truncate"`.
     """
     if num_samples is not None:
         require_positive(num_samples=num_samples)
-    dataset = ConversationDataset(data, processor, media_root=media_root, max_length=max_length, overflow="truncate")
+    if not isinstance(data, ConversationDataset):
+        data = ConversationDataset(data, processor, media_root=media_root, max_length=max_length)  # type: ignore[arg-type]
+    elif processor not in (None, data.processor) or media_root is not None:
+        raise ValueError("A ConversationDataset brings its own processor and media_root.")
+    limit = replace(data.limit, max_length=min(max_length, data.max_length), overflow="truncate")
     samples = []
-    for index in shuffled(len(dataset), chance(seed))[:num_samples].tolist():
-        sample = dataset.read(index, None)
-        if sample.media and len(sample) > max_length:
-            sample = dataset.read(index, dataset.limit)
-        sample = replace(sample, tokens=Tokens(sample.tokens.ids[:max_length], [], sample.tokens.media))
-        inputs = processor.draft([sample], Layout("prompt")).finish()
+    for index in shuffled(len(data), chance(seed))[:num_samples].tolist():
+        sample = data.read(index, None)
+        if sample.media and len(sample) > limit.max_length:
+            sample = data.read(index, limit)
+        sample = replace(sample, tokens=Tokens(sample.tokens.ids[: limit.max_length], [], sample.tokens.media))
+        inputs = data.processor.draft([sample], Layout("prompt")).finish()
         samples.append({key: inputs[key] for key in (inputs if sample.media else ("input_ids", "attention_mask"))})
     return samples

@@ -5,9 +5,12 @@ typed, where it spoils the match, and an added first normaliser takes it out aga
 the plain text that it is, in the same call as the template's real control tokens.
 """
 
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import msgspec
 
 from vlm_data.tokenizer import Spec, Tokenizer
 
@@ -34,7 +37,16 @@ class ChatTokenizer(Tokenizer):
     def decode_chat(self, ids: Sequence[int], *, skip_control: bool) -> str:
         return self.decode([id_ for id_ in ids if id_ >= 0 and not (skip_control and id_ in self._control_ids)])
 
+    def for_plain_text(self) -> Tokenizer:
+        """One that leaves `MARK` in."""
+        spec, plain = msgspec.json.decode(self._json, type=Spec), copy.copy(self)
+        spec.normalizer, spec.added_tokens = self._unadapted
+        plain._json = msgspec.json.encode(spec)
+        vars(plain).pop("digest", None)
+        return plain
+
     def _adapt(self, spec: Spec) -> None:
+        self._unadapted = spec.normalizer, copy.deepcopy(spec.added_tokens)
         self.control_tokens = list(filter(self._is_control, self.added_ids))
         self._control_ids = frozenset(self.added_ids[token] for token in self.control_tokens)
         for token in spec.added_tokens:

@@ -59,7 +59,7 @@ class Drafter:
     ) -> None:
         """`kinds` are the kinds of media that a sample may have. A packed row is padded to `length`."""
         self._batcher, self._room, self._dummies, self._kinds = mixture.batcher, room, dummies, kinds
-        has_documents = any(source.dataset.document_end is not None for source in mixture.windows)
+        has_documents = any(source.dataset.document_ends for source in mixture.windows)
         self._layout = Layout("padded" if room is None else "packed", length, bool(mixture.windows), has_documents)
         self._seed = seed
         is_plain = len(mixture.sources) == len(mixture.windows) == 1 and not (room or dummies or has_documents)

@@ -22,7 +22,6 @@ from vlm_data.text.token_file import Ids, TokenFile, is_token_file, narrowest_ty
 from vlm_data.tokenizer import Tokenizer
 
 _QUICK = 1 << 20  # bytes that need no progress bar
-_COPIED = 1 << 22  # tokens at a time
 
 
 def token_file_of(
@@ -47,9 +46,12 @@ def token_file_of(
     if stored:
         if len(stored) < len(paths) or any(file.footer for file in stored):
             raise DataError(f"{stored[0].path}: a token file is opened alone. Mixture joins several datasets.")
-        runs, facts["dtype"] = _joined(stored), np.result_type(*{file.tokens.dtype for file in stored}).str
+        runs: Iterator[Ids] = (run for shard in stored for run in shard.runs())  # cut anywhere, so nothing goes between
+        facts["dtype"] = np.result_type(*{file.tokens.dtype for file in stored}).str
     elif tokenizer is None:
         raise ValueError(f"{paths[0]} is not a token file, so it needs a tokenizer.")
+    elif dtype is not None:
+        raise ValueError(f"dtype tells how to read a flat .bin file, and {paths[0]} is none.")
     else:
         runs, facts["dtype"] = (
             _tokenised(Corpus(paths, text_field), tokenizer, eos_id),
@@ -68,7 +70,7 @@ def token_file_of(
         # Changed files take their old tokens' place, so that editing a corpus does not fill the disk.
         target, made_from = cache_folder(cache_dir) / "tokens" / f"{job}.tokens", [job, stamps, version("vlm-data")]
     else:
-        target, made_from = Path(output).expanduser(), [job, stamps]
+        target, made_from = Path(output).expanduser(), [job, [stamp[:2] for stamp in stamps]]  # a chmod must not bar it
     return _built_once(target, runs, facts | {"made_from": digest_of(made_from)}, may_replace=output is None)
 
 
@@ -103,9 +105,3 @@ def _tokenised(corpus: Corpus, tokenizer: Tokenizer, eos_id: int | None) -> Iter
         for ids in Encoder(tokenizer, eos_id).encode(corpus):
             progress.update(task, completed=corpus.position)
             yield ids
-
-
-def _joined(shards: list[TokenFile]) -> Iterator[Ids]:
-    """Flat shards are cut anywhere, so nothing goes between them."""
-    for shard in shards:
-        yield from np.split(shard.tokens, range(_COPIED, len(shard.tokens), _COPIED))

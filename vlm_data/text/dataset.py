@@ -2,23 +2,20 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from torch.utils.data import Dataset, default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data import Dataset
 
 from vlm_data.errors import DataError, Origin, require_positive, require_unicode
 from vlm_data.files import PathLike
-from vlm_data.schedule.arrays import Integers
 from vlm_data.text.encoding import Encoder
 from vlm_data.text.model import TextModel
+from vlm_data.text.stacked import Pair, Stacked
 from vlm_data.text.token_file import Ids, TokenFile, narrowest_type
 from vlm_data.text.windows import Windows
-
-Pair: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 
 
 class TokenDataset(Dataset[Pair]):
@@ -30,7 +27,7 @@ class TokenDataset(Dataset[Pair]):
         stride: the tokens from one window's start to the next one's.
         eos_token: what goes between documents, as text or an id. Default: the one that the tokenizer names.
         score_once: where windows overlap, only the first has a token as a target. The others have `IGNORE_INDEX`.
-        isolate_documents: in a `Loader`'s batches, no token attends to anything before the last `eos_token`.
+        isolate_documents: in a `Loader`'s batches, no token attends to anything in an earlier document.
     """
 
     def __init__(
@@ -106,7 +103,7 @@ class TokenDataset(Dataset[Pair]):
         """A DataLoader calls this, and gets the windows in one piece."""
         if type(self).__getitem__ is not TokenDataset.__getitem__:
             return [self[index] for index in indices]
-        return _Stacked(*self.windows.take(np.asarray(indices, np.int64)))
+        return Stacked(arrays=self.windows.take(np.asarray(indices, np.int64)))
 
     def get_batch(self, start: int, end: int) -> Pair:
         """The windows that `[start:end]` picks, stacked."""
@@ -125,42 +122,21 @@ class TokenDataset(Dataset[Pair]):
             raise DataError(
                 f"the text has {len(self.tokens)} tokens, and a window needs more than max_length, {max_length}."
             )
-        if isolate and model.eos_id is None:
-            raise ValueError("isolate_documents needs to know where documents end. Give eos_token.")
-        self.document_end = model.eos_id if isolate else None
         self.processor, self.pad_id = model.processor, model.tokenizer.pad_id if model.tokenizer else 0
         stored = store.footer.vocabulary if isinstance(store, TokenFile) and store.footer else None
         self.vocabulary = model.tokenizer.vocabulary if model.tokenizer else stored
+        self.document_ends = self._document_ends(model.eos_id) if isolate else ()
 
-
-class _Row(tuple[torch.Tensor, torch.Tensor]):
-    """`default_collate` picks its way by the type of a batch's first item."""
-
-
-class _Stacked(Sequence[Pair]):
-    """Items to a user's own `collate_fn`, and a finished batch to the default one."""
-
-    def __init__(self, inputs: Integers, targets: Integers) -> None:
-        self.arrays = inputs, targets
-
-    def __len__(self) -> int:
-        return len(self.arrays[0])
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(self)[index]
-        return _Row([torch.from_numpy(array[index]) for array in self.arrays])
-
-
-def _collate(rows: Sequence[Pair], **_: Any) -> Any:
-    return (
-        list(map(torch.from_numpy, rows.arrays))
-        if isinstance(rows, _Stacked)
-        else default_collate(list(map(tuple, rows)))
-    )
-
-
-default_collate_fn_map[_Row] = _collate
+    def _document_ends(self, eos_id: int | None) -> tuple[int, ...]:
+        """Qwen's chat tokenizers name <|im_end|>, while corpora are joined with <|endoftext|>."""
+        if eos_id is None:
+            raise ValueError("isolate_documents needs to know where documents end. Give eos_token.")
+        added = self.vocabulary.added if self.vocabulary else {}
+        ends = tuple({eos_id: None} | {id_: None for id_, token in added.items() if token == "<|endoftext|>"})
+        store = self.windows.store
+        if isinstance(store, TokenFile) and not store.footer and not any(np.isin(r, ends).any() for r in store.runs()):
+            raise DataError(f"{store.path}: id {eos_id} never comes, so no document ends. Give eos_token.")
+        return ends
 
 
 def _documents(text: str | Sequence[str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 import pyarrow
@@ -17,12 +17,17 @@ from vlm_data.errors import DataError, Origin
 from vlm_data.sources.json_file import MAX_RECORD_BYTES, PARSE_ERRORS, TOO_LARGE, JsonFile, explain
 from vlm_data.text.encoding import Document
 
+Text = TypeVar("Text")
+
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _JSON = (".jsonl", ".json", ".ndjson")
-_TABLES = (".csv", ".tsv", ".arrow")
+_NOT_TEXT = {
+    **dict.fromkeys((".csv", ".tsv", ".arrow"), "Save it as JSONL or Parquet."),
+    **dict.fromkeys((".npy", ".bin"), "Save ids as an uncompressed .bin file of uint16 or uint32."),
+}
 ENDINGS = tuple(kind + codec for kind in (".txt", *_JSON, ".parquet") for codec in ("", *_CODECS))
 _BLOCK = 1 << 18
-_PARQUET_ROWS = 256  # at a time. Each may be a book.
+_MOST_ROWS = 256  # of a Parquet file at a time, and fewer where they are books
 
 
 class Corpus:
@@ -41,21 +46,29 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Document]:
         for path in self._paths:
-            codec = _CODECS.get(path.suffix.lower())
-            kind = (path.with_suffix("") if codec else path).suffix.lower()
-            if kind in _TABLES:
-                raise DataError(f"{path}: {kind} tables are not read. Save it as JSONL or Parquet.")
             with path.open("rb") as self._file:
-                if kind == ".parquet":
-                    yield from _naming(path, self._parquet(path, self._file, codec))
-                elif kind == ".json" and not codec:
-                    records = JsonFile(path)
-                    yield from (self._text_of(*records.read(index)) for index in range(len(records)))
-                elif kind in _JSON:
-                    yield from _naming(path, self._json_lines(path, _unpacked(self._file, codec)))
-                else:
-                    yield _naming(path, _text_blocks(path, _unpacked(self._file, codec)))
+                yield from _naming(path, self._documents(path, self._file))
             self._finished += path.stat().st_size
+
+    def _documents(self, path: Path, file: io.BufferedReader) -> Iterator[Document]:
+        codec = _CODECS.get(path.suffix.lower())
+        kind = (path.with_suffix("") if codec else path).suffix.lower()
+        if kind in _NOT_TEXT:
+            raise DataError(f"{path}: it is not read as text. {_NOT_TEXT[kind]}")
+        if kind == ".parquet":
+            yield from self._parquet(path, file, codec)
+            return
+        stream = _unpacked(file, codec)
+        start = stream.peek().removeprefix(codecs.BOM_UTF8).lstrip()[:2]
+        if kind == ".txt" or (kind not in _JSON and start != b'{"'):  # shards have names such as part-0.gz
+            yield _naming(path, _text_blocks(path, stream))
+        elif not codec and (kind == ".json" or start[:1] == b"["):
+            records = JsonFile(path)
+            yield from (self._text_of(*records.read(index)) for index in range(len(records)))
+        elif start[:1] == b"[":
+            raise DataError(f"{path}: a compressed JSON array is not read. Unpack it, or save it as JSONL.")
+        else:
+            yield from self._json_lines(path, stream)
 
     def _json_lines(self, path: Path, stream: BinaryIO) -> Iterator[str]:
         decode, record = msgspec.json.Decoder().decode, 0
@@ -70,16 +83,18 @@ class Corpus:
                 cause = error.cause if isinstance(error, DataError) else explain(error)
                 raise DataError(cause, Origin(str(path), record, number)) from None
 
-    def _parquet(self, path: Path, file: BinaryIO, codec: str | None) -> Iterator[str]:
+    def _parquet(self, path: Path, file: io.BufferedReader, codec: str | None) -> Iterator[str]:
         with tempfile.TemporaryFile() as plain:
-            is_plain = file.read(4) == b"PAR1"  # a name such as a.parquet.gzip often tells only of the columns
-            file.seek(0)
-            if codec and not is_plain:
-                shutil.copyfileobj(_unpacked(file, codec), file := plain)
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            is_packed = codec and not file.peek().startswith(b"PAR1")  # a.parquet.gzip often tells only of columns
+            if is_packed:
+                shutil.copyfileobj(_unpacked(file, codec), plain)
+            table = pyarrow.parquet.ParquetFile(plain if is_packed else file, buffer_size=1 << 20, pre_buffer=False)
             if self._field not in (names := table.schema_arrow.names):
                 raise DataError(f"{path}: {self._lacks_field(names)}")
-            batches = table.iter_batches(_PARQUET_ROWS, columns=[self._field], use_threads=False)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+            rows = min(16 * _BLOCK // (row_bytes or 1) + 1, _MOST_ROWS)
+            batches = table.iter_batches(rows, columns=[self._field], use_threads=False)
             for row, text in enumerate(text for batch in batches for text in batch.column(0).to_pylist()):
                 yield text if isinstance(text, str) else self._text_of({self._field: text}, Origin(str(path), row))
 
@@ -96,7 +111,7 @@ class Corpus:
         return f'there is no "{self._field}". Name the text field, one of {list(names)!r:.200}.'
 
 
-def _unpacked(file: BinaryIO, codec: str | None) -> BinaryIO:
+def _unpacked(file: io.BufferedReader, codec: str | None) -> io.BufferedReader:
     return io.BufferedReader(pyarrow.CompressedInputStream(file, codec), _BLOCK) if codec else file
 
 
@@ -115,7 +130,7 @@ def _text_blocks(path: Path, stream: BinaryIO) -> Iterator[str]:
         yield text
 
 
-def _naming(path: Path, texts: Iterator[str]) -> Iterator[str]:
+def _naming(path: Path, texts: Iterator[Text]) -> Iterator[Text]:
     try:
         yield from texts
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:

@@ -26,8 +26,8 @@ _PIECE = 1 << 17
 _BATCH = 1 << 21
 _MOST_TEXTS = 1 << 14  # in a batch
 _CONTEXT = 64
-# No split pattern joins a letter or digit to these. Apostrophes and marks do get joined.
-_WORD_END = re.compile(r'(?<=[^\W_])[\s,.;:!?"()/<=\[{，。、]')
+# No split pattern joins a letter or digit to these, or anything to a space after it.
+_WORD_END = re.compile(r'(?<=[^\W_])[\s,.;:!?"()/<=\[{，。、]|(?<=\S) ')
 _RETRY_AFTER = 256  # characters, where a word's end was no token's end
 
 
@@ -101,7 +101,7 @@ class Encoder:
             if len(text) > MAX_UNCUT:
                 raise DataError(
                     f"no word ends within {MAX_UNCUT:,} characters of {text[-20:]!r}, so the text cannot be tokenised "
-                    "in pieces. Break it into lines."
+                    "in pieces. Break it up with spaces."
                 )
         yield text, context_ids
 

@@ -26,7 +26,7 @@ class TextModel(NamedTuple):
             eos_id = tokenizer.eos_id if eos_token is None else int(eos_token)
         size = tokenizer.vocabulary.size if tokenizer else 1 << 32
         if eos_token is not None and (eos_id is None or not 0 <= eos_id < size):
-            raise ValueError(f"eos_token {eos_token!r} is not one token of the tokenizer.")
+            raise ValueError(f"eos_token {eos_token!r} is not one token of the tokenizer. Without one, give the id.")
         return cls(tokenizer, eos_id, processor)
 
 
@@ -34,7 +34,7 @@ def _load(given: Any) -> tuple[Tokenizer | None, Processor | None]:
     if given is None:
         return None, None
     if isinstance(given, Processor):
-        return given.tokenizer, given
+        return given.tokenizer.for_plain_text(), given
     if isinstance(given, str | os.PathLike):
         if (path := Path(given).expanduser()).is_file():
             return Tokenizer.from_file(path), None

@@ -52,7 +52,7 @@ class WindowSource:
         options = {
             "stride": windows.stride,
             "score_once": windows.seen > 0,
-            "isolate_documents": self.dataset.document_end,
+            "isolate_documents": self.dataset.document_ends,
         }
         return {"records": len(self), "data": data, **options}
 
@@ -73,10 +73,10 @@ class WindowSource:
     def sample(self, index: int, limit: LengthLimit, seed: object = None) -> Sample:
         number = int(self._number(index))
         window, origin = self._windows.view[number].astype(np.int32), Origin(self._file, number, None, self._name)
-        ids, end = window[:-1], self.dataset.document_end
+        ids, ends = window[:-1], self.dataset.document_ends
         if any(id_ is not None and id_ in ids for id_ in (self.batcher.image_token_id, self.batcher.video_token_id)):
             raise DataError("the text holds the model's image or video placeholder. Take it out of the text.", origin)
-        documents = () if end is None else tuple((np.flatnonzero(ids[:-1] == end) + 1).tolist())
+        documents = tuple((np.flatnonzero(np.isin(ids[:-1], ends)) + 1).tolist()) if ends else ()
         scored = [(1 + len(ids) - self.supervised(index), len(ids))]
         return Sample(Tokens(ids, scored, [], int(window[-1]), documents), [], origin)
 

@@ -6,7 +6,7 @@ The footer comes last, so neither an interrupted build nor a broken copy has one
 
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -27,6 +27,7 @@ Ids = NDArray[np.unsignedinteger[Any]]
 
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of its header's 256 numbers
 _SPOTS, _SPOT_SIZE = 256, 1024
+_RUN = 1 << 22
 
 
 class Footer(msgspec.Struct, kw_only=True):
@@ -81,6 +82,9 @@ class TokenFile:
         """A flat file's is of a sample, since it may hold a terabyte."""
         return self.footer.digest if self.footer else digest_of([len(self.tokens), digest(_sample(self.tokens))])
 
+    def runs(self) -> Iterator[Ids]:
+        return (self.tokens[start : start + _RUN] for start in range(0, len(self.tokens), _RUN))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.digest, self.path, *self._reading)
 
@@ -122,7 +126,9 @@ class TokenFile:
         for kind in types:
             if len(body) % np.dtype(kind).itemsize == 0:
                 tokens: Ids = np.frombuffer(body, kind)
-                if vocabulary is None or _sample(tokens).max(initial=0) < vocabulary.size:
+                if len(sample := _sample(tokens)) > 1 and sample.any() and not sample[1::2].any():
+                    raise DataError(f"{self.path}: every second id is 0, so the ids are wider than {tokens.dtype}.")
+                if vocabulary is None or sample.max(initial=0) < vocabulary.size:
                     return tokens
         names = " or ".join(np.dtype(kind).name for kind in types)
         below = f" below the tokenizer's {vocabulary.size:,}" if vocabulary else ""
@@ -130,7 +136,7 @@ class TokenFile:
 
 
 def _sample(tokens: Ids) -> Ids:
-    step = max(len(tokens) // _SPOTS, _SPOT_SIZE)
+    step = max(len(tokens) // _SPOTS // 2 * 2, _SPOT_SIZE)
     return np.concatenate([tokens[start : start + _SPOT_SIZE] for start in range(0, len(tokens) + 1, step)])
 
 

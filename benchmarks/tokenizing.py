@@ -35,7 +35,8 @@ WORKLOADS = {
     "1-mb": ("qwen3", lambda: prose(600), MB, "a.jsonl"),
     "gpt2": ("openai-community/gpt2", lambda: prose(600), 100 * MB, "a.jsonl"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", lambda: prose(600), 100 * MB, "a.jsonl"),
-    "sentencepiece": ("internvl2-original", lambda: prose(600), 30 * MB, "a.jsonl"),
+    "internlm2": ("internvl2-original", lambda: prose(600), 100 * MB, "a.jsonl"),
+    "t5": ("google-t5/t5-small", lambda: prose(600), 30 * MB, "a.jsonl"),
 }
 
 

@@ -12,9 +12,11 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import asset, ours, theirs
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from vlm_data.escape import MARK
+from vlm_data.checkpoint import Checkpoint
+from vlm_data.escape import MARK, ChatTokenizer
 from vlm_data.sentencepiece_model import load_sentencepiece
 from vlm_data.tokenizer import Tokenizer
 
@@ -33,7 +35,11 @@ OTHER_SPLITS = {
         ]
     ),
 }
-ONE_PER_SPLIT_PATTERN = ["qwen2.5-vl", "qwen3.5", *OTHER_SPLITS]
+ONE_PER_SPLIT_PATTERN = ["qwen2.5-vl", "qwen3.5", "internvl2-original", "llama2", *OTHER_SPLITS]
+
+
+def internlm():
+    return Checkpoint.load(asset("checkpoints/internvl2-original")).load_tokenizer().backend_tokenizer
 
 
 @cache
@@ -49,6 +55,13 @@ def engines(name):
         reference.pre_tokenizer = OTHER_SPLITS[name]
         reference.add_tokens(["my token", "e\u0301"])
         tokenizer = Tokenizer(reference)
+    elif name == "internvl2-original":
+        tokenizer, reference = ours(name).tokenizer, internlm()
+    elif name == "llama2":
+        reference = internlm()
+        reference.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        reference.add_tokens(["my token"])
+        tokenizer = ChatTokenizer(PreTrainedTokenizerFast(tokenizer_object=reference), "", ())
     else:
         tokenizer, reference = ours(name).tokenizer, theirs(name).tokenizer.backend_tokenizer
     assert type(tokenizer._engine).__module__ != "tokenizers"
@@ -75,7 +88,9 @@ def test_the_fast_engine_equals_tokenizers_on_every_character_and_on_prose(name)
 @given(
     st.lists(
         st.text(max_size=5)
-        | st.sampled_from([" ", "\n", "\r", "'S", "'ll", "12", "<|im_end|>", "<tool_call>", "my token", "e\u0301"])
+        | st.sampled_from(
+            [" ", "\n", "\r", "▁", "<s>", "'S", "'ll", "12", "<|im_end|>", "<tool_call>", "my token", "e\u0301"]
+        )
     )
 )
 def test_the_fast_engine_equals_tokenizers_on_any_text(name, pieces):

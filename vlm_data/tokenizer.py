@@ -24,7 +24,11 @@ _PROVED_SPLITS = [
         (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),  # Llama 3
     ]
 ]
-_SHORT_TEXT = 2_000_000  # characters. The reference is through with these before fastokens has loaded.
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_PROVED_SENTENCEPIECE_NORMALIZERS = [
+    _MARK_SPACES,  # InternLM2
+    {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, _MARK_SPACES]},  # Llama 2
+]
 
 
 class Spec(msgspec.Struct):
@@ -104,9 +108,12 @@ class Tokenizer:
         ids: list[int] = self._engine.encode(text, add_special_tokens=False).ids
         return ids
 
-    def encode_many(self, texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-        """On all cores: the ids of all texts, end to end, and the bounds between them."""
-        if self._use_fastokens and ("_engine" in vars(self) or sum(map(len, texts)) > _SHORT_TEXT):
+    def encode_many(self, texts: list[str], *, is_all: bool = False) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """On all cores: the ids of all texts, end to end, and the bounds between them.
+
+        If one batch `is_all` that there is, the reference is through with it before fastokens has loaded.
+        """
+        if self._use_fastokens and ("_engine" in vars(self) or not is_all):
             ids, bounds = self._engine.encode_batch_flat(texts, add_special_tokens=False)
             return np.frombuffer(ids, "<u4"), np.frombuffer(bounds, "<i8")
         rows = [row.ids for row in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
@@ -144,11 +151,14 @@ def _own_ids(backend: Any) -> tuple[list[int], list[int]]:
 
 
 def _is_proved(spec: Spec, model: Any) -> bool:
-    if not isinstance(model, tokenizers.models.BPE) or spec.normalizer not in (None, {"type": "NFC"}):
-        return False
-    if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
+    is_bpe = isinstance(model, tokenizers.models.BPE)
+    if not is_bpe or model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
         return False
     if any(token[flag] for token in spec.added_tokens for flag in ("lstrip", "rstrip", "single_word")):
+        return False
+    if model.byte_fallback:
+        return spec.pre_tokenizer is None and spec.normalizer in _PROVED_SENTENCEPIECE_NORMALIZERS
+    if spec.normalizer not in (None, {"type": "NFC"}):
         return False
     match (spec.pre_tokenizer or {}).get("pretokenizers", [spec.pre_tokenizer]):
         case [

@@ -36,6 +36,7 @@ class _Batch:
     texts: list[str] = field(default_factory=list)
     context_ids: dict[int, int] = field(default_factory=dict)  # how many lead each text that goes on from another
     is_first: bool = False
+    is_last: bool = False
 
 
 class Encoder:
@@ -75,6 +76,7 @@ class Encoder:
                     yield batch
                     batch, size = _Batch(), 0
         if batch.texts:
+            batch.is_last = True
             yield batch
 
     def _pieces(self, document: Document) -> Iterable[tuple[str, int | None]]:
@@ -106,7 +108,7 @@ class Encoder:
         yield text, context_ids
 
     def _encode_batch(self, batch: _Batch) -> NDArray[np.uint32]:
-        ids, bounds = self._tokenizer.encode_many(batch.texts)
+        ids, bounds = self._tokenizer.encode_many(batch.texts, is_all=batch.is_first and batch.is_last)
         starts, opens = bounds[:-1], np.ones(len(batch.texts), bool)
         opens[0] = not batch.is_first
         if batch.context_ids:

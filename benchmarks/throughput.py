@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     parser.add_argument("--workers", nargs="+", type=int, default=sorted({0, cores // 2, cores, cores + 1}))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--device", default="cpu", help="where every batch has to arrive")
+    parser.add_argument("--device", default="cpu", help="where every batch has to arrive (not yet run on a GPU)")
     parser.add_argument("--scale", type=int, default=1, help="so many times the records, for a large machine")
     parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

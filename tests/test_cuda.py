@@ -1,4 +1,4 @@
-"""Batches that are finished on a GPU."""
+"""Batches that are finished on a GPU. These tests have not been run on one."""
 
 import pytest
 import torch

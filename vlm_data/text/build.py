@@ -53,18 +53,11 @@ def token_file_of(
     elif dtype is not None:
         raise ValueError(f"dtype tells how to read a flat .bin file, and {paths[0]} is none.")
     else:
-        runs, facts["dtype"] = (
-            _tokenised(Corpus(paths, text_field), tokenizer, eos_id),
-            narrowest_type(tokenizer.vocabulary),
-        )
+        runs = _tokenised(Corpus(paths, text_field), tokenizer, eos_id)
+        facts["dtype"] = narrowest_type(tokenizer.vocabulary)
 
-    settings = [
-        tokenizer and [tokenizer.digest, tokenizer.prefix, tokenizer.suffix],
-        eos_id,
-        text_field,
-        facts["dtype"],
-    ]
-    job = digest_of([[path.resolve() for path in paths], settings])
+    encoding = tokenizer and [tokenizer.digest, tokenizer.prefix, tokenizer.suffix]
+    job = digest_of([[path.resolve() for path in paths], encoding, eos_id, text_field, facts["dtype"]])
     stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, paths)]
     if output is None:
         # Changed files take their old tokens' place, so that editing a corpus does not fill the disk.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from vlm_data.conversation import Conversation, MediaPart, Turn
 from vlm_data.errors import DataError, require_unicode
 from vlm_data.escape import ChatTokenizer, Escaper
-from vlm_data.qwen_chatml import END, SEAM, START, QwenChatML, with_turn_marks
+from vlm_data.qwen_chatml import SEAM, QwenChatML, with_turn_marks
 from vlm_data.template import Message, Template
 
 _THINK_TAG = re.compile("</?think>")
@@ -81,7 +81,7 @@ class ChatEncoder:
             done = number + 1
         ids += self._encode_after(done, end.join(pieces[done:]))
         if self._chatml:
-            spans = with_turn_marks(ids, spans, *map(self._tokenizer.added_ids.__getitem__, (START, END)))
+            spans = with_turn_marks(ids, spans, self._tokenizer.added_ids)
         return EncodedChat(ids, spans, self._find_slots(ids, conversation))
 
     def encode_for_generation(self, conversation: Conversation) -> EncodedChat:

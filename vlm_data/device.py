@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import chain, pairwise
 
 import torch
 
 from vlm_data.batch import Batch
 from vlm_data.draft import Draft
 from vlm_data.errors import DataError
+from vlm_data.pool import one_ahead
 
 
 def finish_on(device: torch.device, dtype: torch.dtype, drafts: Iterable[Draft | DataError]) -> Iterator[Batch]:
@@ -33,9 +33,7 @@ def _finish_beside_compute(
         with torch.cuda.stream(side):
             return draft if isinstance(draft, DataError) else draft.finish(side.device, dtype), side.record_event()
 
-    for started, _ahead in pairwise(chain(map(start, drafts), [None])):
-        assert started is not None
-        batch, ready = started
+    for batch, ready in one_ahead(map(start, drafts)):
         compute = torch.cuda.current_stream(side.device)
         compute.wait_event(ready)
         for value in () if isinstance(batch, DataError) else batch.values():

@@ -46,6 +46,15 @@ def mapped(
     )
 
 
+def one_ahead(started: Iterable[Result]) -> Iterator[Result]:
+    """Each item comes only once the next has been drawn, so that the work which drawing starts runs meanwhile."""
+    held: list[Result] = []
+    for item in started:
+        yield from held
+        held = [item]
+    yield from held
+
+
 @dataclass
 class _InThisProcess(Generic[Job, Result]):
     function: Callable[[Job], Result]

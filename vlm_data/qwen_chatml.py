@@ -6,7 +6,7 @@ from vlm_data.conversation import Conversation, Turn
 from vlm_data.errors import DataError
 
 NAME = "qwen-chatml"
-START, END = TOKENS = "<|im_start|>", "<|im_end|>"
+TOKENS = "<|im_start|>", "<|im_end|>"
 SEAM = "\ufdd2\ufdd3"  # two noncharacters. No token reaches across them.
 TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}|\n|{{ turn.content }}<|im_end|>{{ '\n' }}{% endfor %}"
@@ -36,9 +36,8 @@ def from_settings(preprocessing: str | None, system_message: str | None, own_tem
     return QwenChatML() if system_message is None else QwenChatML(system_message)
 
 
-def with_turn_marks(
-    ids: list[int], answers: list[tuple[int, int]], start_id: int, end_id: int
-) -> list[tuple[int, int]]:
+def with_turn_marks(ids: list[int], answers: list[tuple[int, int]], added_ids: dict[str, int]) -> list[tuple[int, int]]:
     """The answers' text, and each turn's start token, end token and last newline. Users' text has no such tokens."""
+    start_id, end_id = (added_ids[token] for token in TOKENS)
     marks = [(at, at + 1 + (id_ == end_id)) for at, id_ in enumerate(ids) if id_ in (start_id, end_id)]
     return sorted(marks + [(start, end - 1) for start, end in answers])

@@ -9,13 +9,13 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_data.errors import DataError
+from vlm_data.pool import one_ahead
 from vlm_data.tokenizer import Tokenizer
 
 Document: TypeAlias = str | Iterator[str]  # whole, or block by block
@@ -43,7 +43,6 @@ class Encoder:
     """`eos_id` goes between documents. Empty ones are left out."""
 
     def __init__(self, tokenizer: Tokenizer, eos_id: int | None) -> None:
-        self.documents = 0
         self._tokenizer, self._eos_id = tokenizer, eos_id
         self._context = _CONTEXT + max(map(len, tokenizer.added_ids), default=0)
 
@@ -52,25 +51,23 @@ class Encoder:
         yield np.array(self._tokenizer.prefix, np.uint32)
         with ThreadPoolExecutor(1) as thread:
             started = (thread.submit(self._encode_batch, batch) for batch in self._batches(documents))
-            for future, _ahead in pairwise(chain(started, [None])):
-                assert future is not None
+            for future in one_ahead(started):
                 yield future.result()
         yield np.array(self._tokenizer.suffix, np.uint32)
 
     def _batches(self, documents: Iterable[Document]) -> Iterator[_Batch]:
-        batch, size = _Batch(is_first=True), 0
+        batch, size, has_document = _Batch(is_first=True), 0, False
         for document in documents:
             for text, context_ids in self._pieces(document):
                 if not text:
                     continue
                 if context_ids is not None:
                     batch.context_ids[len(batch.texts)] = context_ids
-                elif self.documents and self._eos_id is None:
+                elif has_document and self._eos_id is None:
                     raise ValueError(
                         "The tokenizer names no end-of-text token to put between documents. Give eos_token."
                     )
-                else:
-                    self.documents += 1
+                has_document = True
                 batch.texts.append(text)
                 if (size := size + len(text)) >= _BATCH or len(batch.texts) >= _MOST_TEXTS:
                     yield batch

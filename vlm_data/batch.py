@@ -2,12 +2,15 @@
 
 from collections import Counter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from vlm_data.errors import DataError, Origin
 
 IGNORE_INDEX = -100
+
+_by_ids: "WeakValueDictionary[int, Batch]" = WeakValueDictionary()
 
 
 class Batch(dict[str, Any]):
@@ -29,6 +32,12 @@ class Batch(dict[str, Any]):
         self.skipped: list[DataError] = []
         self.num_items_in_batch: float | None = None
         self.ends_window = True
+        # Trainers cast a batch by making another from its items. The ids are the same tensor in both.
+        if (ids := self.get("input_ids")) is not None:
+            if (first := _by_ids.get(id(ids))) is not None and first.get("input_ids") is ids:
+                vars(self).update(vars(first))
+            else:
+                _by_ids[id(ids)] = self
 
     def __getattr__(self, key: str) -> Any:
         """`batch.input_ids`, as with HF's batches."""

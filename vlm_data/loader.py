@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -19,7 +19,7 @@ from vlm_data.meeting import Meeting
 from vlm_data.mixture import Mixture, Share, Source
 from vlm_data.planner import Batching, Plan, Planner
 from vlm_data.pool import Workers, default_workers, mapped
-from vlm_data.ranks import Group, Ranks, has_group, resolve_ranks
+from vlm_data.ranks import Group, Ranks, has_group, launched_world_size, resolve_ranks
 from vlm_data.state import Leg, State
 from vlm_data.workers import Drafter, Orders
 
@@ -90,14 +90,16 @@ class Loader:
         self._workers = Workers(num_workers, multiprocessing_context)
         self._planner = Planner(self._mixture, self._batching, self._workers)
         self._pad_rows, self._device, self._dtype = pad_rows, torch.device(device), dtype
-        self._given_ranks = rank, world_size, group
+        self._given_ranks = self._asked_ranks = rank, world_size, group
+        self._trainers_accumulate: int | None = None
+        self._around: Callable[[Iterator[Batch]], Iterator[Batch]] = iter
         self._orders, self._budget = Orders(is_packed=max_tokens is not None), ErrorBudget()
         self._pool: tuple[Drafter, Iterable[Draft | DataError]] | None = None
         self._ranks: Ranks | None = None
         self._epoch, self._is_restored, self._passes = 0, False, 0
         self._legs: list[Leg] = []
         self._epoch_planner: Planner | None = None  # for a restored epoch, whose tables may be older
-        if has_group() and resolve_ranks(*self._given_ranks).world_size > 1:
+        if has_group() and resolve_ranks(*self._asked_ranks).world_size > 1:
             self._start()  # all ranks are here now, which is not so where a script prints len(loader) on one
 
     @property
@@ -116,23 +118,58 @@ class Loader:
         world_size = self._start().world_size
         return self._current_planner.mix(self._epoch, world_size)
 
+    @property
+    def batch_size(self) -> int | None:
+        """None for packed rows."""
+        return self._batching.batch_size
+
+    def attach(
+        self,
+        device: torch.device | None,
+        ranks: tuple[int, int],
+        accumulate: int | None = None,
+        around: Callable[[Iterator[Batch]], Iterator[Batch]] | None = None,
+    ) -> None:
+        """For integrations: take a trainer's device, data-parallel rank and world size, and accumulation count.
+
+        Ranks that the user gave stand. Each pass goes through `around`.
+        """
+        if self._given_ranks == (None, None, None):
+            self._asked_ranks = self._given_ranks if ranks[1] == launched_world_size() else (*ranks, None)
+        if device is not None and device != self._device:
+            self._device, self._pool = device, None
+        if accumulate is not None:
+            if self.accumulate not in (self._trainers_accumulate or 1, accumulate):
+                raise ValueError(f"The Loader has accumulate={self.accumulate} and the trainer {accumulate}.")
+            if self._is_restored:
+                self._check_window(self._legs, self.accumulate, accumulate)
+            elif self._trainers_accumulate is None:
+                self._legs = []  # a peek from before training
+            self.accumulate = self._trainers_accumulate = accumulate
+        self._around = around or self._around
+
     def set_epoch(self, epoch: int) -> None:
         """An earlier epoch is ignored while a restored position holds: trainers call this as they resume."""
         if epoch > self._epoch or (0 <= epoch < self._epoch and not self._is_restored):
             self._enter_epoch(operator.index(epoch))
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. It is plain JSON, and the same on all ranks."""
+    def state_dict(self, *, whole_windows: bool = False) -> dict[str, Any]:
+        """The position after the last batch handed out. It is plain JSON, and the same on all ranks.
+
+        With `whole_windows` it is the one after the last optimizer step, since checkpoints hold no gradients.
+        """
         self._start()
-        planner = self._current_planner
-        return as_json(State(self._epoch, self._legs, self.accumulate, planner.identity(), planner.tables))
+        planner, legs = self._current_planner, self._legs
+        if whole_windows and legs:
+            *legs, (world_size, steps) = legs
+            legs += [Leg(world_size, steps - steps % self.accumulate)] if steps >= self.accumulate else []
+        return as_json(State(self._epoch, legs, self.accumulate, planner.identity, planner.tables))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position, at any world size and worker count."""
-        saved = State.read(state, self._planner.identity())
+        saved = State.read(state, self._planner.identity)
         world_size = self._start().world_size
-        if saved.accumulate != self.accumulate and _going_on(saved.legs, world_size)[-1].steps % self.accumulate:
-            raise ValueError(f"accumulate is {saved.accumulate} there and {self.accumulate} here, which cuts a window.")
+        self._check_window(saved.legs, saved.accumulate, self.accumulate)
         self._epoch_planner = self._planner.with_tables(saved.tables, world_size) if saved.legs else None
         self._epoch, self._legs, self._is_restored = saved.epoch, saved.legs, True
         self._passes += 1
@@ -146,6 +183,9 @@ class Loader:
         return sum(leg.steps for leg in earlier) + self._current_planner.plan(self._epoch, legs).steps
 
     def __iter__(self) -> Iterator[Batch]:
+        return self._around(self._pass())
+
+    def _pass(self) -> Iterator[Batch]:
         rank, world_size, _ = self._start()
         self._passes += 1
         this_pass, epoch = self._passes, self._epoch
@@ -181,23 +221,29 @@ class Loader:
     def _current_planner(self) -> Planner:
         return self._epoch_planner or self._planner
 
+    def _check_window(self, legs: list[Leg], before: int, now: int) -> None:
+        if legs and before != now and _going_on(legs, self._start().world_size)[-1].steps % now:
+            raise ValueError(f"accumulate is {before} there and {now} here, which cuts a window.")
+
     def _enter_epoch(self, epoch: int) -> None:
         self._epoch, self._legs, self._is_restored, self._epoch_planner = epoch, [], False, None
 
     def _start(self) -> Ranks:
         """Open the tables. Ranks are read at each use, since a Loader may be made before torch.distributed starts."""
-        ranks = resolve_ranks(*self._given_ranks)
+        ranks = resolve_ranks(*self._asked_ranks)
         if ranks != self._ranks:
             if len(ranks.members) > 1:
                 self._meet(ranks)
             else:
                 self._planner.costs(ranks.world_size)
             self._ranks, self._pool = ranks, None
+            if not self._is_restored:
+                self._legs = []  # a peek from before the processes started
         return ranks
 
     def _meet(self, ranks: Ranks) -> None:
         with Meeting(ranks) as meeting:
-            settings = self._planner.identity() | {"accumulate": self.accumulate}
+            settings = self._planner.identity | {"accumulate": self.accumulate}
             if found := differences(meeting.first_ranks("settings", settings), settings):
                 raise ValueError(f"Rank 0 has other data or settings than rank {ranks.rank}: {found}.")
             self._planner.costs(ranks.world_size)

@@ -95,6 +95,7 @@ class Planner:
         self._schedules: dict[int, Schedule] = {}
         self._last_plan: dict[tuple[object, ...], Plan] = {}
 
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """What decides the plans, besides tables and world size, as JSON. Where sources differ, it lists them."""
         settings = asdict(self._batching)

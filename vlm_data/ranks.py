@@ -32,7 +32,8 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: "Group | None
     if group is not None:
         members = _members(group)
         return Ranks(members.index(distributed.get_rank()), len(members), members)
-    world_size = launched_world_size() if world_size is None else world_size
+    if world_size is None:
+        world_size = 1 if rank is None and _awaits_lightning() else launched_world_size()
     require_positive(world_size=world_size)
     if rank is None:
         if world_size == 1:
@@ -53,6 +54,11 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: "Group | None
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def _awaits_lightning() -> bool:
+    """Its first process runs the script alone up to `fit`. The others must get the same answers on their way there."""
+    return not has_group() and "RANK" not in os.environ and bool(os.environ.keys() & {"LOCAL_RANK", "NODE_RANK"})
 
 
 def _members(group: Group) -> tuple[int, ...]:

@@ -1,0 +1,56 @@
+"""One of Trainer's evaluations. Its own takes every batch to be as large as any other, and as heavy."""
+
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
+
+from vlm_data.batch import Batch
+from vlm_data.loader import Loader
+from vlm_data.loss import count_supervised
+
+
+class Evaluation:
+    """While it is entered, it stands in for Accelerate's own loader, which `batch_eval_metrics` asks for its end."""
+
+    remainder = 0  # no sample is repeated to fill the last batch
+
+    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
+        self._accelerator, self._loader = accelerator, loader
+        self._totals = torch.zeros(2, device=accelerator.device)  # loss and tokens
+        self._rows = torch.zeros(0)  # of each rank's last batch
+
+    def __enter__(self) -> "Evaluation":
+        self._accelerator.gradient_state._add_dataloader(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._accelerator.gradient_state._remove_dataloader(self)
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        return self._loader.epoch > 0
+
+    def add(self, batch: Batch, loss: torch.Tensor | None) -> None:
+        if loss is not None:
+            self._totals[0] += loss.float() * (batch.num_items_in_batch or 0)
+            self._totals[1] += count_supervised(batch)
+        rows = len(batch["input_ids"]) if batch.origins else 0
+        self._rows = self._accelerator.gather(torch.tensor([rows], device=self._totals.device))
+
+    def gather(self, tensors: Any) -> Any:
+        """All ranks' rows of the last batch, without filler."""
+        accelerator, most = self._accelerator, max(int(self._rows.max()), 1)
+        is_real = (torch.arange(most, device=self._rows.device) < self._rows[:, None]).flatten()
+
+        def gather_rows(tensor: torch.Tensor) -> Any:
+            padded = tensor.new_zeros((most, *tensor.shape[1:]))
+            padded[: len(tensor)] = tensor[:most]
+            return accelerator.gather(padded)[is_real]
+
+        return recursively_apply(gather_rows, tensors)
+
+    def mean_loss(self) -> float:
+        loss, tokens = self._accelerator.reduce(self._totals, "sum")
+        return float(loss / tokens)

@@ -1,0 +1,140 @@
+"""The callback that Lightning adds to its trainers, through an entry point. Without a Loader it does nothing.
+
+Every Lightning program imports this module, so it imports none of the library.
+"""
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from vlm_data.loader import Loader
+
+_EPOCHS, _BATCHES = "epoch_progress", "epoch_loop.batch_progress"  # in a checkpoint's fit loop
+
+
+def attach(strategy: Any, loader: "Loader", accumulate: int | None = None) -> None:
+    ranks = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+    loader.attach(strategy.root_device, (ranks["rank"], ranks["num_replicas"]), accumulate)
+
+
+class _Settled(NamedTuple):
+    """The fit loop, with its loaders' positions, just after an optimizer step."""
+
+    global_step: int
+    fit_loop: dict[str, Any]
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self._settled: _Settled | None = None
+        self._lengths: list[int] = []
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._settled = None
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if "loops" in checkpoint:
+            self._settled = _Settled(checkpoint["global_step"], checkpoint["loops"]["fit_loop"])
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_train_epoch_start(trainer, pl_module)  # which Lightning leaves out in a resumed epoch
+        if self._settled is None:
+            self._settle(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        loaders = _loaders_in(trainer.train_dataloader)
+        for loader in loaders:
+            _attach_counted(trainer, loader, trainer.accumulate_grad_batches, pl_module.automatic_optimization)
+            loader.set_epoch(0 if trainer.overfit_batches else trainer.current_epoch)
+        self._lengths = list(map(len, loaders))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._settled is not None and self._settled.global_step != trainer.global_step:
+            self._settle(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        """An epoch that was begun at another world size has a length of its own, which Lightning would keep."""
+        if self._lengths != list(map(len, _loaders_in(trainer.train_dataloader))):
+            trainer.reload_dataloaders_every_n_epochs = 1
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Checkpoints hold no gradients, and Lightning counts an epoch that it stops in as done. So go back."""
+        if not self._lengths or self._settled is None or self._settled.global_step != trainer.global_step:
+            return
+        loop, settled = checkpoint["loops"]["fit_loop"], self._settled.fit_loop
+        batches, before = loop[_BATCHES], settled[_BATCHES]
+        if not before["is_last_batch"] or batches["total"]["ready"] != before["total"]["ready"]:
+            checkpoint["loops"]["fit_loop"] = settled
+        elif loop[_EPOCHS]["total"]["processed"] > settled[_EPOCHS]["total"]["processed"]:
+            # Between epochs the counts are still the last one's, and the next would be cut short by them.
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            for epochs in (loop[_EPOCHS]["current"], loop[_EPOCHS]["total"]):
+                epochs["completed"] = epochs["processed"]
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        _start_evaluation(trainer, trainer.val_dataloaders)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        _start_evaluation(trainer, trainer.test_dataloaders)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        _start_evaluation(trainer, trainer.predict_dataloaders)
+
+    def _settle(self, trainer: Any) -> None:
+        if self._lengths:
+            self._settled = _Settled(trainer.global_step, trainer.fit_loop.state_dict())
+
+
+def _start_evaluation(trainer: Any, dataloaders: object) -> None:
+    for loader in _loaders_in(dataloaders):
+        _attach_counted(trainer, loader, 1, False)
+        loader.set_epoch(0)  # the same draw and augmentation each time
+
+
+def _attach_counted(trainer: Any, loader: "Loader", accumulate: int, is_automatic: bool) -> None:
+    """Lightning has counted the batches by now, and goes by its own count of them to step the optimizer."""
+    counted = len(loader)
+    attach(trainer.strategy, loader, accumulate if is_automatic else None)
+    if len(loader) != counted:
+        raise ValueError("Only some ranks are data-parallel here. Use DataModule, or give the Loader their group.")
+    if not is_automatic:
+        return
+    if loader.step % accumulate and trainer.fit_loop.restarting:
+        raise ValueError(f"accumulate_grad_batches={accumulate} would cut a window at the saved batch {loader.step}.")
+    if trainer.strategy.handles_gradient_accumulation and (extra := trainer.num_training_batches % accumulate):
+        raise ValueError(
+            "This strategy accumulates across the end of an epoch, which would weigh the loss wrongly. "
+            f"Set limit_train_batches={trainer.num_training_batches - extra}, or use Accelerate or HF Trainer."
+        )
+
+
+def _loaders_in(dataloaders: object) -> list["Loader"]:
+    if isinstance(dataloaders, Mapping):
+        dataloaders = list(dataloaders.values())
+    if isinstance(dataloaders, list | tuple):
+        return [loader for part in dataloaders for loader in _loaders_in(part)]
+    module = sys.modules.get("vlm_data.loader")
+    return [dataloaders] if module is not None and isinstance(dataloaders, module.Loader) else []
+
+
+def for_lightning() -> Any:
+    return _callback("lightning.pytorch")
+
+
+def for_pytorch_lightning() -> Any:
+    return _callback("pytorch_lightning")
+
+
+def _callback(package: str) -> Any:
+    return _callback_class(package)()
+
+
+@cache
+def _callback_class(package: str) -> Any:
+    """Lightning comes as two packages, each with its own `Callback`. `ddp_spawn` pickles it."""
+    members = {"__reduce__": lambda self: (_callback, (package,), vars(self))}
+    return type("LoaderCallback", (_Hooks, import_module(package).Callback), members)

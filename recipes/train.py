@@ -1,9 +1,6 @@
 """Fine-tune a Qwen-VL, HF-form InternVL or text-only chat model on one device.
 
-To try it without a download:
-
-    vlm-data demo --output demo
-    python recipes/train.py --model demo/model --data demo/train.jsonl
+python recipes/train.py [--model MODEL --data DATA] [--output FOLDER]
 """
 
 import argparse
@@ -12,12 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 import vlm_data as vd
+from vlm_data.demo import demo_data, demo_model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", required=True, help="a hub id or a folder")
-    parser.add_argument("--data", required=True, help="a JSON or JSONL file of conversations")
+    parser.add_argument("--model", help="a hub id or a folder (default: a tiny Qwen2.5-VL)")
+    parser.add_argument("--data", help="a JSON or JSONL file of conversations (default: drawn shapes)")
     parser.add_argument("--media-root", help="where media paths start (default: the data file's folder)")
     parser.add_argument("--output", help="a folder for the trained model")
     parser.add_argument("--max-length", type=int, default=8192)
@@ -27,13 +25,14 @@ def main() -> None:
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
-    processor = vd.Processor.from_pretrained(args.model)
-    dataset = vd.ConversationDataset(args.data, processor, media_root=args.media_root, max_length=args.max_length)
+    name, data = args.model or demo_model(), args.data or demo_data()
+    processor = vd.Processor.from_pretrained(name)
+    dataset = vd.ConversationDataset(data, processor, media_root=args.media_root, max_length=args.max_length)
     loader = vd.Loader(dataset, batch_size=args.batch_size, device=device)
 
     # The weights stay in float32, since small updates round away in bfloat16.
     model_class = AutoModelForCausalLM if processor.transform is None else AutoModelForImageTextToText
-    model = model_class.from_pretrained(args.model, dtype=torch.float32).to(device).train()
+    model = model_class.from_pretrained(name, dtype=torch.float32).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
     for epoch in range(1, args.epochs + 1):
@@ -50,7 +49,7 @@ def main() -> None:
 
     if args.output:
         model.save_pretrained(args.output)
-        AutoProcessor.from_pretrained(args.model).save_pretrained(args.output)
+        AutoProcessor.from_pretrained(name).save_pretrained(args.output)
 
 
 if __name__ == "__main__":

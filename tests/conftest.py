@@ -1,8 +1,10 @@
 import logging
+import random
 
 import pytest
+from clips import write_clip
 from hypothesis import HealthCheck, settings
-from support import write_jsonl, write_mixed
+from support import MEDIA_RECORDS, chat, noise, video, write_jsonl, write_mixed
 
 import vlm_data as vd
 from vlm_data.demo.shapes import write_shapes
@@ -48,6 +50,30 @@ def mixed_file(tmp_path_factory):
 def mixed(mixed_file, tiny):
     """Text and image conversations of very different lengths."""
     return vd.ConversationDataset(mixed_file, tiny)
+
+
+@pytest.fixture(scope="session")
+def media_file(tmp_path_factory):
+    """Text, an image, a video or both, with answers of very different lengths."""
+    folder, chance, records = tmp_path_factory.mktemp("media"), random.Random(0), []
+    write_clip(folder / "clip.mp4", frames=30)
+    noise(90, 60).save(folder / "image.png")
+    image, clip = {"type": "image", "image": "image.png"}, video("clip.mp4", min_pixels=56 * 56, max_pixels=56 * 84)
+    for number in range(MEDIA_RECORDS):
+        media = [(), (), (image,), (clip,), (clip, image)][number % 5]
+        answer = "The shape is red. " * chance.choice([1, 1, 2, 5, 12]) + str(number)
+        records.append({"messages": chat((*media, "What is it?"), answer)})
+    return write_jsonl(folder / "train.jsonl", records)
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """Accelerate keeps its settings in the process."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
 
 
 @pytest.fixture

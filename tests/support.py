@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,9 @@ PROSE = (
     "By noon the island's one road was hot, white and empty.\n\nWe walked it, slowly, and we did not talk. It rained"
 )
 
+MEDIA_RECORDS = 23  # in the media_file fixture
+
+needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

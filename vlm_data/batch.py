@@ -2,15 +2,15 @@
 
 from collections import Counter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from vlm_data.errors import DataError, Origin
 
 IGNORE_INDEX = -100
 
-_by_ids: "WeakValueDictionary[int, Batch]" = WeakValueDictionary()
+_attributes_by_ids = WeakIdKeyDictionary()
 
 
 class Batch(dict[str, Any]):
@@ -20,6 +20,7 @@ class Batch(dict[str, Any]):
         origins: each sample's source, record, row and span, in order.
         fitted: how many samples were "shrunk", "shortened" or "truncated" to fit.
         skipped: the error of each sample that `on_error="skip"` left out.
+        supervised: how many of its tokens count in the loss.
         num_items_in_batch: from a `Loader`, what the summed loss is divided by. A key too, if the model takes it.
         shift_labels: the targets, in batches with windows of text. A key too, if the model takes it.
         ends_window: from a `Loader`, whether the optimizer steps after this batch.
@@ -30,14 +31,13 @@ class Batch(dict[str, Any]):
         self.origins: list[Origin | None] = []
         self.fitted: Counter[str] = Counter()
         self.skipped: list[DataError] = []
+        self.supervised = 0
         self.num_items_in_batch: float | None = None
         self.ends_window = True
         # Trainers cast a batch by making another from its items. The ids are the same tensor in both.
-        if (ids := self.get("input_ids")) is not None:
-            if (first := _by_ids.get(id(ids))) is not None and first.get("input_ids") is ids:
-                vars(self).update(vars(first))
-            else:
-                _by_ids[id(ids)] = self
+        if isinstance(ids := self.get("input_ids"), torch.Tensor):
+            vars(self).update(_attributes_by_ids.get(ids, ()))
+            _attributes_by_ids[ids] = vars(self)
 
     def __getattr__(self, key: str) -> Any:
         """`batch.input_ids`, as with HF's batches."""

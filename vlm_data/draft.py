@@ -73,7 +73,7 @@ class Draft:
         batch.origins, batch.skipped = list(self._placed_origins()), self.skipped
         if self._fitted:
             batch.fitted.update(self._fitted)
-        batch.num_items_in_batch = self._num_items
+        batch.supervised, batch.num_items_in_batch = self.supervised, self._num_items
         if self._num_items is not None and self._family.takes_extra_keys:
             # Not a tensor, which mixed-precision wrappers would round to bfloat16.
             batch["num_items_in_batch"] = self._num_items

@@ -21,11 +21,7 @@ def token_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 def batch_loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
     """What a Hugging Face model gives as `loss` for this batch."""
-    return token_losses(logits, batch).sum() / (batch.num_items_in_batch or count_supervised(batch))
-
-
-def count_supervised(batch: Batch) -> torch.Tensor:
-    return (_targets(batch) != IGNORE_INDEX).sum()
+    return token_losses(logits, batch).sum() / (batch.num_items_in_batch or (_targets(batch) != IGNORE_INDEX).sum())
 
 
 def _targets(batch: Batch) -> torch.Tensor:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from vlm_data.datasets import ConversationDataset
-from vlm_data.demo.shapes import write_shapes
+from vlm_data.demo.shapes import texts_in, write_shapes
 from vlm_data.demo.tiny_model import write_tiny_qwen
 from vlm_data.loader import Loader
 from vlm_data.processor import Processor
@@ -29,8 +29,7 @@ def run_demo(folder: Path, steps: int) -> None:
     torch.set_num_threads(1)  # the model is too small to gain from more
     data = write_shapes(folder)
     records = [json.loads(line) for line in data.read_text("utf-8").splitlines()]
-    texts = [f"{turn['role']}\n{turn['content']}" for record in records for turn in record["messages"]]
-    model = write_tiny_qwen(folder / "model", texts)
+    model = write_tiny_qwen(folder / "model", texts_in(data))
     console.print(f"Made {len(records)} conversations and a Qwen2.5-VL of {model.num_parameters():,} parameters.")
 
     processor = Processor.from_pretrained(folder / "model")

@@ -39,3 +39,9 @@ def write_shapes(folder: Path, count: int = 256) -> Path:
         lines.append(json.dumps({"messages": messages, "images": [name]}) + "\n")
     (folder / "train.jsonl").write_text("".join(lines), "utf-8")
     return folder / "train.jsonl"
+
+
+def texts_in(data: Path) -> list[str]:
+    """What a tokenizer for the conversations learns from."""
+    records = map(json.loads, data.read_text("utf-8").splitlines())
+    return [f"{turn['role']}\n{turn['content']}" for record in records for turn in record["messages"]]

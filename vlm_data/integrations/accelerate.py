@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_data.batch import Batch
 from vlm_data.loader import Loader
+from vlm_data.ranks import resolve_ranks
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -33,7 +34,10 @@ def data_parallel_ranks(accelerator: "Accelerator") -> tuple[int, int]:
         if parallelism.cp_size * parallelism.sp_size > 1:
             raise ValueError("Context and sequence parallelism would cut rows apart from their media. Turn them off.")
         sharing = max(sharing, parallelism.tp_size)
-    return accelerator.process_index // sharing, accelerator.num_processes // sharing
+    rank, world_size = accelerator.process_index, accelerator.num_processes
+    if accelerator.deepspeed_plugin is not None:  # on CPUs, Accelerate may not know of DeepSpeed's other processes
+        rank, world_size, _ = resolve_ranks(None, None, None)
+    return rank // sharing, world_size // sharing
 
 
 class _Link:

@@ -8,7 +8,6 @@ from accelerate.utils import recursively_apply
 
 from vlm_data.batch import Batch
 from vlm_data.loader import Loader
-from vlm_data.loss import count_supervised
 
 
 class Evaluation:
@@ -35,7 +34,7 @@ class Evaluation:
     def add(self, batch: Batch, loss: torch.Tensor | None) -> None:
         if loss is not None:
             self._totals[0] += loss.float() * (batch.num_items_in_batch or 0)
-            self._totals[1] += count_supervised(batch)
+            self._totals[1] += batch.supervised
         rows = len(batch["input_ids"]) if batch.origins else 0
         self._rows = self._accelerator.gather(torch.tensor([rows], device=self._totals.device))
 

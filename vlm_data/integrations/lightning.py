@@ -5,7 +5,7 @@ from typing import Any
 from lightning.fabric import Fabric
 from lightning.pytorch import LightningDataModule
 
-from vlm_data.integrations.lightning_hooks import attach
+from vlm_data.integrations.lightning_hooks import Hooks, attach, for_lightning
 from vlm_data.loader import Loader
 from vlm_data.mixture import Mixture, Source
 
@@ -28,6 +28,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self.train_loader = None if train is None else Loader(train, **options)
         self.val_loader = None if validation is None else Loader(validation, **in_order)
         self.test_loader = None if test is None else Loader(test, **in_order)
+
+    def setup(self, stage: str) -> None:
+        """The entry point's callback is missing where a trainer's list was replaced, or an install is out of date."""
+        if self.trainer is not None and not any(isinstance(callback, Hooks) for callback in self.trainer.callbacks):
+            self.trainer.callbacks.insert(0, for_lightning())
 
     def train_dataloader(self) -> Loader:
         if self.train_loader is None:

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from vlm_data.loader import Loader
 
-_EPOCHS, _BATCHES = "epoch_progress", "epoch_loop.batch_progress"  # in a checkpoint's fit loop
-
 
 def attach(strategy: Any, loader: "Loader", accumulate: int | None = None) -> None:
     ranks = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
@@ -27,18 +25,23 @@ class _Settled(NamedTuple):
     fit_loop: dict[str, Any]
 
 
-class _Hooks:
+class Hooks:
     def __init__(self) -> None:
         self._settled: _Settled | None = None
         self._lengths: list[int] = []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._settled = None
+        self._settled = None
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if "loops" in checkpoint:
             self._settled = _Settled(checkpoint["global_step"], checkpoint["loops"]["fit_loop"])
+        self.on_fit_start(trainer, pl_module)  # strategies differ in which comes first
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """`estimated_stepping_batches` sets the loaders up early, and Lightning would then never restore them."""
+        if self._settled is not None and _loaders_in(trainer.train_dataloader):
+            trainer.fit_loop._combined_loader = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_epoch_start(trainer, pl_module)  # which Lightning leaves out in a resumed epoch
@@ -52,8 +55,9 @@ class _Hooks:
             loader.set_epoch(0 if trainer.overfit_batches else trainer.current_epoch)
         self._lengths = list(map(len, loaders))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        if self._settled is not None and self._settled.global_step != trainer.global_step:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        by_hand = not pl_module.automatic_optimization and getattr(batch, "ends_window", True)
+        if self._settled is not None and (by_hand or self._settled.global_step != trainer.global_step):
             self._settle(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -63,17 +67,8 @@ class _Hooks:
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Checkpoints hold no gradients, and Lightning counts an epoch that it stops in as done. So go back."""
-        if not self._lengths or self._settled is None or self._settled.global_step != trainer.global_step:
-            return
-        loop, settled = checkpoint["loops"]["fit_loop"], self._settled.fit_loop
-        batches, before = loop[_BATCHES], settled[_BATCHES]
-        if not before["is_last_batch"] or batches["total"]["ready"] != before["total"]["ready"]:
-            checkpoint["loops"]["fit_loop"] = settled
-        elif loop[_EPOCHS]["total"]["processed"] > settled[_EPOCHS]["total"]["processed"]:
-            # Between epochs the counts are still the last one's, and the next would be cut short by them.
-            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
-            for epochs in (loop[_EPOCHS]["current"], loop[_EPOCHS]["total"]):
-                epochs["completed"] = epochs["processed"]
+        if self._lengths and self._settled is not None and self._settled.global_step == trainer.global_step:
+            checkpoint["loops"]["fit_loop"] = self._settled.fit_loop
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         _start_evaluation(trainer, trainer.val_dataloaders)
@@ -86,7 +81,19 @@ class _Hooks:
 
     def _settle(self, trainer: Any) -> None:
         if self._lengths:
-            self._settled = _Settled(trainer.global_step, trainer.fit_loop.state_dict())
+            self._settled = _Settled(trainer.global_step, _resumable(trainer.fit_loop.state_dict()))
+
+
+def _resumable(loop: dict[str, Any]) -> dict[str, Any]:
+    """Close an epoch after its last batch. Lightning would carry its counts into the next, and cut that short."""
+    batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
+    if batches["is_last_batch"]:
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        batches["total"]["completed"] = batches["total"]["processed"]
+        for span, counts in epochs.items():
+            epochs[span] = dict.fromkeys(counts, counts["started"])
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1  # the loggers' step
+    return loop
 
 
 def _start_evaluation(trainer: Any, dataloaders: object) -> None:
@@ -137,4 +144,4 @@ def _callback(package: str) -> Any:
 def _callback_class(package: str) -> Any:
     """Lightning comes as two packages, each with its own `Callback`. `ddp_spawn` pickles it."""
     members = {"__reduce__": lambda self: (_callback, (package,), vars(self))}
-    return type("LoaderCallback", (_Hooks, import_module(package).Callback), members)
+    return type("LoaderCallback", (Hooks, import_module(package).Callback), members)

@@ -133,6 +133,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.current_gradient_accumulation_steps = self.args.gradient_accumulation_steps  # in a short window too
         return super().training_step(*arguments, **options)
 
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
+        prepared: Batch = super()._prepare_inputs(inputs)
+        vars(prepared).update(vars(inputs))
+        return prepared
+
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: float | None = None
     ) -> Any:
@@ -150,6 +155,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        if self.is_in_train and dataloader is self._train_loader:
+            raise ValueError("Evaluating would move the training's position. Give eval_dataset a Loader of its own.")
         dataloader.set_epoch(0)  # the same draw and augmentation each time
         with Evaluation(self.accelerator, dataloader) as self._evaluation:
             self.gather_function = self._evaluation.gather
@@ -162,13 +169,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def prediction_step(self, model: Any, inputs: Batch, *others: Any, **options: Any) -> Any:
         loss, logits, labels = super().prediction_step(model, inputs, *others, **options)
         self._evaluation.add(inputs, loss)
+        if isinstance(logits, tuple):  # with the vision tower's outputs, which have no row for each sample
+            logits = next(output for output in logits if torch.is_tensor(output) and output.ndim == 3)
         return loss, logits, labels
 
     def _size(self, batch_size: int, *, can_pack: bool) -> dict[str, Any]:
         """Predictions need a row for each sample, so they are never packed."""
-        return (
-            {"max_tokens": self.max_tokens} if can_pack and self.max_tokens is not None else {"batch_size": batch_size}
-        )
+        packs = can_pack and self.max_tokens is not None
+        return {"max_tokens": self.max_tokens} if packs else {"batch_size": batch_size}
 
     def _loader(self, data: Any, accumulate: int | None, **options: Any) -> Loader:
         args = self.args

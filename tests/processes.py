@@ -1,0 +1,60 @@
+"""Real ranks with torchrun's environment. They fork from a server that has done the slow imports."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "lightning",
+        "pytest",
+        "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+        "transformers.trainer",
+        "vlm_data.loader",
+    ]
+)
+
+
+def launch(function, *arguments, ranks=2):
+    """Returns the exit codes. With one rank, `function` runs as a plain program does."""
+    port = free_port()
+    processes = [_CONTEXT.Process(target=_as_rank, args=(r, ranks, port, function, arguments)) for r in range(ranks)]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + 200
+    try:
+        while (alive := [process.sentinel for process in processes if process.is_alive()]) and wait(
+            alive, deadline - time.monotonic()
+        ):
+            if any(process.exitcode for process in processes):
+                break
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _as_rank(rank, ranks, port, function, arguments):
+    import torch
+
+    os.setsid()  # so that its workers end with it
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    if ranks > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": port}
+        os.environ |= {name: str(value) for name, value in (place | meeting).items()}
+    function(*arguments)

@@ -7,14 +7,15 @@ The model is one weight, so that nothing hides the cost of a step.
 
 import argparse
 import contextlib
+import gc
 import logging
 import statistics
 import tempfile
 import time
 import warnings
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,19 @@ class OneWeight(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Ready:
+    """One finished batch, again and again: what a loop costs with no loader."""
+
+    def __init__(self, batch: vd.Batch) -> None:
+        self._batch = dict(batch)
+
+    def __len__(self) -> int:
+        return 1000
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return repeat(self._batch, len(self))
 
 
 def bare(model: OneWeight, batches: Any) -> None:
@@ -109,6 +123,7 @@ LOOPS: dict[str, Callable[[OneWeight, Any], None]] = {
 
 
 def speed(loop: str, batches: Any) -> float:
+    gc.collect()  # ends the workers of the pass before
     LOOPS[loop](model := OneWeight(), batches)
     assert len(model.times) == len(batches)
     return (len(model.times) - 1) / (model.times[-1] - model.times[0])
@@ -123,7 +138,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     def loader() -> vd.Loader:
         return vd.Loader(dataset, num_workers=options.workers, **size)
 
-    ready = deque([next(iter(loader()))] * 1000)  # Lightning would take a list for many loaders
+    ready = Ready(next(iter(loader())))
     rounds = []
     for number in range(options.repeats):  # in turns, and each round starts with another
         order = list(LOOPS)[number % len(LOOPS) :] + list(LOOPS)[: number % len(LOOPS)]

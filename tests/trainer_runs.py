@@ -139,6 +139,7 @@ def with_bare_loaders(run):
     loaders = [vd.Loader(data, **run.options) for data in (dataset, Subset(dataset, VALIDATION))]
     assert len(loaders[0]) > 1 and next(iter(loaders[0])).origins
     _fit(run, loaders, devices=2, strategy="ddp_fork")
+    assert next(iter(loaders[0])).origins  # the forks have left this process's workers alone
 
 
 def with_fabric(run):

@@ -1,9 +1,11 @@
 """A function mapped over jobs in worker processes. Torch's DataLoader does the work, and notices a killed worker."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -14,6 +16,12 @@ _MOST_DEFAULT_WORKERS = 8
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+# A forked process that let go of its copy of a DataLoader would stop its parent's workers.
+_pools: WeakSet[DataLoader[Any]] = WeakSet()
+_inherited: list[DataLoader[Any]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_pools))
 
 
 class Workers(NamedTuple):
@@ -34,7 +42,7 @@ def mapped(
     """Results come in order. Each pass over them is a new pass over `jobs`."""
     if not workers.number and not options.get("pin_memory"):
         return _InThisProcess(function, jobs)  # a DataLoader would take as long as a batch of windows does
-    return DataLoader(
+    pool = DataLoader(
         _Calls(function),
         batch_size=None,
         sampler=jobs,
@@ -44,6 +52,8 @@ def mapped(
         generator=torch.Generator(),  # or each pass would draw from the training's own random stream
         **options,
     )
+    _pools.add(pool)
+    return pool
 
 
 def one_ahead(started: Iterable[Result]) -> Iterator[Result]:

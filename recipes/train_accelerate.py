@@ -5,10 +5,11 @@ accelerate launch --use_deepspeed --deepspeed_config_file recipes/deepspeed.json
 """
 
 import argparse
+import math
 
 import torch
 from accelerate import Accelerator, PartialState
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, get_cosine_schedule_with_warmup
 
 import vlm_data as vd
 from vlm_data.demo import demo_data, demo_model
@@ -35,7 +36,11 @@ def main() -> None:
     loader = vd.integrations.accelerate.prepare(accelerator, vd.Loader(dataset, max_tokens=args.max_tokens))
 
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).train()
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=args.lr))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    # The loader counts one rank's batches, and Accelerate steps a scheduler once for each process.
+    steps = args.epochs * math.ceil(len(loader) / loader.accumulate) * accelerator.num_processes
+    scheduler = get_cosine_schedule_with_warmup(optimizer, steps // 30, steps)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
     if args.resume:
         accelerator.load_state(args.resume)
 
@@ -48,6 +53,7 @@ def main() -> None:
                     accelerator.clip_grad_norm_(model.parameters(), 1.0)
                     accelerator.print(f"loss {loss.item() * batch.num_items_in_batch / max(batch.supervised, 1):.4f}")
                 optimizer.step()
+                scheduler.step()
                 optimizer.zero_grad()
             if args.output and loader.step % args.save_batches == 0:  # an epoch's end is the next one's batch 0
                 accelerator.save_state(f"{args.output}/epoch-{loader.epoch}-batch-{loader.step}")

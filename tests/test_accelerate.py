@@ -1,11 +1,12 @@
 """Accelerate on one process. test_trainers.py has the two ranks."""
 
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
 import torch
 from accelerate import Accelerator, ParallelismConfig
-from support import assert_same_batch, records_in
+from support import assert_same_batch, records_in, supervised
 from torch.utils.data import DataLoader
 
 import vlm_data as vd
@@ -47,6 +48,21 @@ def test_an_evaluation_within_a_step_leaves_the_windows_alone(shapes):
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     train, validation = (prepare(accelerator, vd.Loader(shapes, batch_size=size, num_workers=0)) for size in (8, 20))
     assert list(syncs(accelerator, (list(validation) for _ in train))) == [False, True, False, True, True]
+
+
+def test_a_loop_that_reads_a_window_ahead_syncs_at_its_end(shapes):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    batches = iter(prepare(accelerator, vd.Loader(shapes, batch_size=8, num_workers=0)))
+    windows = [list(syncs(accelerator, list(islice(batches, 3)))) for _ in range(2)]
+    assert windows == [[False, False, True], [False, True]]
+
+
+def test_an_evaluation_loader_has_no_windows_and_no_checkpoint(shapes, tmp_path):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=8)
+    loader = prepare(accelerator, vd.Loader(shapes, batch_size=8, num_workers=0), train=False)
+    assert [batch.num_items_in_batch == batch.supervised == supervised(batch) for batch in loader] == [True] * 5
+    accelerator.save_state(tmp_path)
+    assert not list(tmp_path.glob("custom*"))
 
 
 @pytest.mark.parametrize(("taken", "again"), [(1, 0), (2, 2), (3, 2), (4, 4)])

@@ -67,7 +67,10 @@ class OwnLoss(Trainer):
 
 
 def summed_loss(outputs, labels, num_items_in_batch):
-    return cross_entropy(outputs.logits[0, :-1], labels[0, 1:], reduction="sum") / num_items_in_batch
+    return (
+        cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
+        / num_items_in_batch
+    )
 
 
 @pytest.mark.parametrize("way", ["subclass", "function", "no extra keys"])
@@ -143,7 +146,7 @@ def test_resuming_at_another_world_size_and_accumulation_loses_nothing(model, sh
 
 def test_what_cannot_be_right_is_refused(model, shapes, tmp_path):
     with pytest.raises(ValueError, match="data_collator would not be called"):
-        Trainer(model, settings(tmp_path), transformers.default_data_collator)
+        Trainer(model, settings(tmp_path), vd.Collator(shapes.processor))
     with pytest.raises(ValueError, match="label smoothing"):
         Trainer(model, settings(tmp_path, label_smoothing_factor=0.1))
     (args := settings(tmp_path))._n_gpu = 2
@@ -172,9 +175,10 @@ def predict_on_two_ranks(checkpoint, folder):
         seen.append(len(prediction.label_ids))
         return {"rows": sum(seen)} if compute_result else None
 
-    for size, by_batch in ((1, False), (2, True), (3, False)):  # filler; a smaller batch on one rank; both
+    # The last step has filler, or a smaller batch on one rank.
+    for size, by_batch, own_loss in ((1, False, None), (2, True, None), (3, False, summed_loss)):
         args = settings(folder, per_device_eval_batch_size=size, batch_eval_metrics=by_batch)
-        trainer = Trainer(model, args, max_tokens=100, compute_metrics=note)
+        trainer = Trainer(model, args, max_tokens=100, compute_metrics=note, compute_loss_func=own_loss)
         seen.clear()
         metrics = trainer.evaluate(dataset)
         assert (metrics["eval_rows"], metrics["eval_loss"]) == (7, pytest.approx(expected.loss.item(), rel=1e-5))

@@ -118,6 +118,14 @@ def test_a_resumed_run_can_be_resumed(fit, tmp_path):
             assert fit(again, max_epochs=2) == whole[step:]
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_resumed_epoch_that_is_longer_than_a_new_one_is_whole(fit, tiny, tmp_path, step):
+    fit(callbacks=[saver := SaveAt("on_train_end", tmp_path)], enable_checkpointing=True, max_steps=step)
+    loader = vd.Loader(numbered(tiny), batch_size=1, num_workers=0, rank=0, world_size=3)
+    trainer_with(max_epochs=2).fit(module := Recorder(), loader, ckpt_path=saver.saved[0][0])
+    assert [(epoch, len(window)) for epoch, window in module.steps] == [(0, 1), (1, 2)]
+
+
 def test_a_limited_epoch_is_new_each_time_unless_it_overfits(fit):
     first, second = (window for _, window in fit(max_epochs=2, limit_train_batches=2))
     assert first != second
@@ -144,6 +152,13 @@ def test_mismatches_are_refused(fit, tiny, tmp_path, monkeypatch):
     fit(callbacks=[saver := SaveAt("on_train_end", tmp_path)], enable_checkpointing=True, max_steps=1)
     with pytest.raises(ValueError, match="a window"):
         fit(saver.saved[0][0], accumulate_grad_batches=3)
+    with pytest.raises(ValueError, match="Join the data in a Mixture"):
+        trainer_with().fit(Recorder(), [vd.Loader(numbered(tiny), batch_size=size) for size in (1, 2)])
+    checkpoint = torch.load(saver.saved[0][0])
+    del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    torch.save(checkpoint, tmp_path / "other.ckpt")
+    with pytest.raises(ValueError, match="no Loader's position"):
+        fit(tmp_path / "other.ckpt")
     monkeypatch.setattr(lightning.pytorch.strategies.Strategy, "handles_gradient_accumulation", True)  # as DeepSpeed
     with pytest.raises(ValueError, match="limit_train_batches=4"):
         fit()
@@ -204,6 +219,8 @@ def test_other_loaders_checkpoints_are_left_alone(tmp_path):
     saver = SaveAt("on_train_batch_end", tmp_path)
     trainer_with(max_epochs=1, callbacks=[saver], enable_checkpointing=True).fit(Plain(), torch.zeros(3))
     assert torch.load(saver.saved[0][0])["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"] == 1
+    torch.save(torch.load(saver.saved[0][0]) | {"loops": None}, tmp_path / "weights.ckpt")
+    trainer_with().validate(Plain(), torch.zeros(3), ckpt_path=tmp_path / "weights.ckpt")
 
 
 def test_before_fit_every_process_of_lightnings_launcher_counts_like_the_first(tiny, monkeypatch):
@@ -230,7 +247,6 @@ def fit_on_two_ranks(checkpoint, folder, strategy):
     if strategy == "tensor-parallel":
         strategy = lightning.pytorch.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
         Gathering.configure_model = lambda self: None
-        data = vd.integrations.lightning.DataModule(dataset, batch_size=1, num_workers=0)
     trainer_with(devices=2, strategy=strategy, max_epochs=1, default_root_dir=folder).fit(module, data)
 
 

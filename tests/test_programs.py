@@ -1,4 +1,4 @@
-"""The demo, the recipe and the README's example, run as a user would."""
+"""The demo, the recipes and the docs' examples, run as a user would."""
 
 import os
 import re
@@ -7,11 +7,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
+import transformers
+from accelerate import Accelerator
 from processes import free_port
 from safetensors.torch import load_file
 from support import asset, needs_deepspeed
+
+import vlm_data as vd
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
@@ -80,6 +85,20 @@ def test_the_lora_recipe_trains_an_adapter(tmp_path):
 def test_the_readme_example_runs(demo_run):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
     assert float(run("-c", f"{example}\nprint(loss.item())", cwd=demo_run[0]).split()[-1]) < 1
+
+
+@pytest.mark.parametrize("page", ["accelerate", "lightning", "hf-trainer"])
+def test_the_trainer_pages_examples_train(page, demo, tiny, shapes, tmp_path, monkeypatch, fresh_accelerate):
+    monkeypatch.chdir(tmp_path)
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL):
+        model = transformers.AutoModelForImageTextToText.from_pretrained(demo / "model").train()
+        before = model.lm_head.weight.clone()
+        names = {"vd": vd, "torch": torch, "lightning": lightning, "transformers": transformers, "epochs": 1}
+        names |= {"Accelerator": Accelerator, "TrainingArguments": transformers.TrainingArguments}
+        names |= {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "processor": tiny}
+        names |= {"args": transformers.TrainingArguments("output"), "fabric": lightning.Fabric(devices=1)}
+        exec(example, names | {"dataset": (few := torch.utils.data.Subset(shapes, range(3))), "validation": few})
+        assert not torch.equal(model.lm_head.weight.cpu(), before)
 
 
 def test_the_windows_recipe_serves_the_reference_case(tmp_path):

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import recursively_apply
 
 from vlm_data.batch import Batch
+from vlm_data.integrations.accelerate import gather
 from vlm_data.loader import Loader
 
 
@@ -18,7 +18,7 @@ class Evaluation:
     def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
         self._accelerator, self._loader = accelerator, loader
         self._totals = torch.zeros(2, device=accelerator.device)  # loss and tokens
-        self._rows = torch.zeros(0)  # of each rank's last batch
+        self._batch = Batch()
 
     def __enter__(self) -> "Evaluation":
         self._accelerator.gradient_state._add_dataloader(self)
@@ -35,20 +35,10 @@ class Evaluation:
         if loss is not None:
             self._totals[0] += loss.float() * (batch.num_items_in_batch or 0)
             self._totals[1] += batch.supervised
-        rows = len(batch["input_ids"]) if batch.origins else 0
-        self._rows = self._accelerator.gather(torch.tensor([rows], device=self._totals.device))
+        self._batch = batch
 
     def gather(self, tensors: Any) -> Any:
-        """All ranks' rows of the last batch, without filler."""
-        accelerator, most = self._accelerator, max(int(self._rows.max()), 1)
-        is_real = (torch.arange(most, device=self._rows.device) < self._rows[:, None]).flatten()
-
-        def gather_rows(tensor: torch.Tensor) -> Any:
-            padded = tensor.new_zeros((most, *tensor.shape[1:]))
-            padded[: len(tensor)] = tensor[:most]
-            return accelerator.gather(padded)[is_real]
-
-        return recursively_apply(gather_rows, tensors)
+        return gather(self._accelerator, tensors, self._batch)
 
     def mean_loss(self) -> float:
         loss, tokens = self._accelerator.reduce(self._totals, "sum")

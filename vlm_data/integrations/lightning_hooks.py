@@ -31,39 +31,39 @@ class Hooks:
         self._lengths: list[int] = []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._settled = None
+        self._settled, self._lengths = None, []
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if "loops" in checkpoint:
-            self._settled = _Settled(checkpoint["global_step"], checkpoint["loops"]["fit_loop"])
-        self.on_fit_start(trainer, pl_module)  # strategies differ in which comes first
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        """`estimated_stepping_batches` sets the loaders up early, and Lightning would then never restore them."""
-        if self._settled is not None and _loaders_in(trainer.train_dataloader):
-            trainer.fit_loop._combined_loader = None
+        if loop := (checkpoint.get("loops") or {}).get("fit_loop"):
+            self._settled = _Settled(checkpoint.get("global_step", 0), loop)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.on_train_epoch_start(trainer, pl_module)  # which Lightning leaves out in a resumed epoch
-        if self._settled is None:
-            self._settle(trainer)
+        if loaders := _loaders_in(trainer.train_dataloader):
+            # Lightning leaves this out where `estimated_stepping_batches` has set the loaders up early.
+            trainer.fit_loop._load_combined_loader_states()
+            self.on_train_epoch_start(trainer, pl_module)  # and this in a resumed epoch
+            for loader in loaders if trainer.fit_loop.restarting else ():
+                _check_resumed(trainer, loader)
+            if self._settled is None:
+                self._settle(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         loaders = _loaders_in(trainer.train_dataloader)
+        before = list(map(len, loaders))
+        accumulate = trainer.accumulate_grad_batches if pl_module.automatic_optimization else None
         for loader in loaders:
-            _attach_counted(trainer, loader, trainer.accumulate_grad_batches, pl_module.automatic_optimization)
+            attach(trainer.strategy, loader, accumulate)
             loader.set_epoch(0 if trainer.overfit_batches else trainer.current_epoch)
-        self._lengths = list(map(len, loaders))
+        lengths = list(map(len, loaders))
+        if loaders and not lengths == before == self._lengths:
+            _count_again(trainer.fit_loop)
+            _check_length(trainer, min(lengths))
+        self._lengths = lengths
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         by_hand = not pl_module.automatic_optimization and getattr(batch, "ends_window", True)
         if self._settled is not None and (by_hand or self._settled.global_step != trainer.global_step):
             self._settle(trainer)
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        """An epoch that was begun at another world size has a length of its own, which Lightning would keep."""
-        if self._lengths != list(map(len, _loaders_in(trainer.train_dataloader))):
-            trainer.reload_dataloaders_every_n_epochs = 1
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Checkpoints hold no gradients, and Lightning counts an epoch that it stops in as done. So go back."""
@@ -96,27 +96,41 @@ def _resumable(loop: dict[str, Any]) -> dict[str, Any]:
     return loop
 
 
-def _start_evaluation(trainer: Any, dataloaders: object) -> None:
-    for loader in _loaders_in(dataloaders):
-        _attach_counted(trainer, loader, 1, False)
-        loader.set_epoch(0)  # the same draw and augmentation each time
+def _count_again(loop: Any) -> None:
+    """Lightning counts batches once, before a loader has its ranks or its position, and would stop at that count."""
+    source = loop._data_source.instance
+    loop._data_source.instance, loop._combined_loader = loop._combined_loader, None
+    loop.setup_data()
+    loop._data_source.instance = source
 
 
-def _attach_counted(trainer: Any, loader: "Loader", accumulate: int, is_automatic: bool) -> None:
-    """Lightning has counted the batches by now, and goes by its own count of them to step the optimizer."""
-    counted = len(loader)
-    attach(trainer.strategy, loader, accumulate if is_automatic else None)
-    if len(loader) != counted:
-        raise ValueError("Only some ranks are data-parallel here. Use DataModule, or give the Loader their group.")
-    if not is_automatic:
-        return
-    if loader.step % accumulate and trainer.fit_loop.restarting:
-        raise ValueError(f"accumulate_grad_batches={accumulate} would cut a window at the saved batch {loader.step}.")
-    if trainer.strategy.handles_gradient_accumulation and (extra := trainer.num_training_batches % accumulate):
+def _check_length(trainer: Any, shortest: int) -> None:
+    batches = trainer.num_training_batches
+    if shortest < batches:
+        raise ValueError("Lightning would cycle a Loader that is shorter than another. Join the data in a Mixture.")
+    if trainer.strategy.handles_gradient_accumulation and (extra := batches % trainer.accumulate_grad_batches):
         raise ValueError(
             "This strategy accumulates across the end of an epoch, which would weigh the loss wrongly. "
-            f"Set limit_train_batches={trainer.num_training_batches - extra}, or use Accelerate or HF Trainer."
+            f"Set limit_train_batches={batches - extra}, or use Accelerate or HF Trainer."
         )
+
+
+def _check_resumed(trainer: Any, loader: "Loader") -> None:
+    """Lightning goes by its own count of batches, to step the optimizer and to end the epoch."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    if batches.current.processed and not loader.step and not batches.is_last_batch:
+        raise ValueError("This checkpoint is mid-epoch and has no Loader's position. Load only its weights.")
+    if loader.step % (accumulate := trainer.accumulate_grad_batches):
+        raise ValueError(f"accumulate_grad_batches={accumulate} would cut a window at the saved batch {loader.step}.")
+
+
+def _start_evaluation(trainer: Any, dataloaders: object) -> None:
+    for loader in _loaders_in(dataloaders):
+        counted = len(loader)
+        attach(trainer.strategy, loader)
+        if len(loader) != counted:
+            raise ValueError("Only some ranks are data-parallel here. Use DataModule, or give the Loader their group.")
+        loader.set_epoch(0)  # the same draw and augmentation each time
 
 
 def _loaders_in(dataloaders: object) -> list["Loader"]:

@@ -11,7 +11,6 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from vlm_data.batch import Batch
-from vlm_data.collate import Collator
 from vlm_data.files import written_whole
 from vlm_data.integrations.accelerate import data_parallel_ranks
 from vlm_data.integrations.evaluation import Evaluation
@@ -39,14 +38,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         max_tokens: int | None = None,
         **options: Any,
     ) -> None:
-        if data_collator is not None and not isinstance(data_collator, Collator):
+        if data_collator is not None:
             raise ValueError("A Loader makes the batches, so data_collator would not be called. Leave it out.")
         super().__init__(model, args, None, *others, **options)
         if self.args.n_gpu > 1:
             raise ValueError("DataParallel would slice the pixels. Launch with torchrun, or make one GPU visible.")
         if self.args.label_smoothing_factor:
             raise ValueError("Trainer's label smoothing does not shift a VLM's labels. Use compute_loss_func.")
-        self.args.average_tokens_across_devices = False  # a batch's count already is
         self.max_tokens = max_tokens
         self._checkpoint: Path | None = None
         self._before_step: tuple[int, dict[str, Any]] | None = None  # a global step, and the position there
@@ -141,8 +139,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: float | None = None
     ) -> Any:
-        if "num_items_in_batch" in inputs or self.compute_loss_func is not None:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        """A batch's count is one rank's share. If Trainer is told a count, it takes it for that of all ranks."""
+        if self.compute_loss_func is not None:
+            ranks = data_parallel_ranks(self.accelerator)[1] if self.args.average_tokens_across_devices else 1
+            return super().compute_loss(model, inputs, return_outputs, ranks * (inputs.num_items_in_batch or 1))
+        if "num_items_in_batch" in inputs:
+            return super().compute_loss(model, inputs, return_outputs)
         outputs = model(**inputs)  # the original InternVL
         loss = batch_loss(outputs.logits, inputs)
         return (loss, outputs) if return_outputs else loss

@@ -67,10 +67,7 @@ class OwnLoss(Trainer):
 
 
 def summed_loss(outputs, labels, num_items_in_batch):
-    return (
-        cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
-        / num_items_in_batch
-    )
+    return cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="sum") / num_items_in_batch
 
 
 @pytest.mark.parametrize("way", ["subclass", "function", "no extra keys"])

@@ -7,7 +7,7 @@ demo: .venv/installed-core
 	$(BIN)/vlm-data demo
 
 test: .venv/installed-test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import logging
 import random
 
 import pytest
+import torch
 from clips import write_clip
 from hypothesis import HealthCheck, settings
 from support import MEDIA_RECORDS, chat, noise, video, write_jsonl, write_mixed
@@ -22,11 +23,17 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("vlm_data.files.user_cache_path", lambda name: tmp_path / "cache")
 
 
+@pytest.fixture(autouse=True)
+def same_random_weights():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """A dataset and a checkpoint that need no assets."""
     folder = tmp_path_factory.mktemp("demo")
     data = write_shapes(folder, count=37)
+    torch.manual_seed(0)
     write_tiny_qwen(folder / "model", [data.read_text()])
     return folder
 

@@ -86,6 +86,7 @@ def test_the_updates_and_the_validation_loss_are_those_of_one_process(whole):
     for name, expected in model.state_dict().items():
         torch.testing.assert_close(weights[name] - start[name], expected - start[name], rtol=1e-3, atol=2e-6)
     if loss is not None:
+        model.load_state_dict(weights)  # so that the rounding of training does not count
         assert loss == pytest.approx(model(**collate([dataset[i] for i in runs.VALIDATION])).loss.item(), rel=1e-5)
 
 

@@ -132,6 +132,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().training_step(*arguments, **options)
 
     def _prepare_inputs(self, inputs: Batch) -> Batch:
+        """Trainer makes a new batch of moved tensors, which would lose the attributes."""
         prepared: Batch = super()._prepare_inputs(inputs)
         vars(prepared).update(vars(inputs))
         return prepared

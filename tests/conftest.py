@@ -1,3 +1,4 @@
+import gc
 import logging
 import random
 
@@ -16,6 +17,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("transformers").setLevel(logging.ERROR)
+
+
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that both test processes end at about the same time."""
+    items.sort(key=lambda item: item.path.name not in ("test_programs.py", "test_trainers.py"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks the imported libraries
 
 
 @pytest.fixture(autouse=True)

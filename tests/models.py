@@ -4,15 +4,21 @@ import json
 from functools import cache
 
 import torch
-from support import QWEN_VL, asset, chat, noise, video
+from abridged import abridged
+from support import QWEN_VL, chat, noise, ours, video
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SMALL_TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
+def processor_for(name, **settings):
+    """The one that goes with `tiny_model(name)`."""
+    return ours(abridged(name), **settings)
+
+
 @cache
 def tiny_model(name):
-    config = json.loads(asset(f"checkpoints/{name}/config.json").read_text())
+    config = json.loads((abridged(name) / "config.json").read_text())
     text = config.get("text_config", config)
     text.update(SMALL_TEXT, num_key_value_heads=1, head_dim=16, initializer_range=0.2)
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}

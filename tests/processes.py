@@ -1,5 +1,6 @@
 """Real ranks with torchrun's environment. They fork from a server that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -49,6 +50,7 @@ def free_port():
 def _as_rank(rank, ranks, port, function, arguments):
     import torch
 
+    gc.freeze()  # a collection would copy the pages of all those modules
     os.setsid()  # so that its workers end with it
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)

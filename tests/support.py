@@ -38,14 +38,18 @@ def asset(path):
     return Path(os.environ["VLM_DATA_ASSETS"]) / path
 
 
-@cache
-def ours(name, **settings):
-    return vd.Processor.from_pretrained(asset(f"checkpoints/{name}"), **settings)
+def _folder(checkpoint):
+    return checkpoint if isinstance(checkpoint, Path) else asset(f"checkpoints/{checkpoint}")
 
 
 @cache
-def theirs(name, **settings):
-    return AutoProcessor.from_pretrained(asset(f"checkpoints/{name}"), trust_remote_code=False, **settings)
+def ours(checkpoint, **settings):
+    return vd.Processor.from_pretrained(_folder(checkpoint), **settings)
+
+
+@cache
+def theirs(checkpoint, **settings):
+    return AutoProcessor.from_pretrained(_folder(checkpoint), trust_remote_code=False, **settings)
 
 
 def edited_checkpoint(source, target, file="config.json", **changes):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import conversations, tiny_model
+from models import conversations, processor_for, tiny_model
 from support import HF_VISION, asset, chat, noise, ours, sample_of, supervised, theirs
 
 import vlm_data as vd
@@ -92,9 +92,9 @@ def test_a_calibration_set_is_seeded_unpadded_and_cut(tiny):
 @torch.no_grad()
 @pytest.mark.parametrize("name", HF_VISION[1:3] + HF_VISION[-1:])
 def test_a_vision_model_reads_a_calibration_sample_as_it_reads_a_training_one(name):
-    messages = conversations(name)[-1]
-    (sample,) = vd.calibration_set([{"messages": messages}], ours(name))
-    assert (tiny_model(name)(**sample).logits - tiny_model(name)(**ours(name)(messages)).logits).abs().max() < 2e-4
+    messages, processor = conversations(name)[-1], processor_for(name)
+    (sample,) = vd.calibration_set([{"messages": messages}], processor)
+    assert (tiny_model(name)(**sample).logits - tiny_model(name)(**processor(messages)).logits).abs().max() < 2e-4
 
 
 def test_a_long_calibration_sample_keeps_its_image_whole(tiny):

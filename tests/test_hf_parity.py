@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from abridged import abridged
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -64,10 +65,11 @@ def test_real_images_equal_hf(name, folder):
 
 @pytest.mark.parametrize("name", QWEN_VL)
 def test_pixel_limits_given_at_load_take_effect(name):
+    folder = abridged(name)
     limits = {"min_pixels": 20_000, "max_pixels": 100_000}
     messages = typed(chat((noise(1000, 700), noise(30, 20), "Both?"), "Yes."))
-    assert_equals_hf(ours(name, **limits), theirs(name, **limits), messages)
-    areas = ours(name, **limits)(messages)["image_grid_thw"].prod(1) * ours(name).transform.patch_size ** 2
+    assert_equals_hf(ours(folder, **limits), theirs(folder, **limits), messages)
+    areas = ours(folder, **limits)(messages)["image_grid_thw"].prod(1) * ours(folder).transform.patch_size ** 2
     assert 20_000 <= areas.min() <= areas.max() <= 100_000
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models import conversations, tiny_model
+from models import conversations, processor_for, tiny_model
 from processes import launch
-from support import PROSE, assert_same_batch, chat, ours, records_in
+from support import PROSE, assert_same_batch, chat, records_in
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
@@ -55,10 +55,11 @@ def assert_one_step_on_all(trainer, start, whole):
 
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl3-hf"])
 def test_the_loss_is_weighted_by_token_in_a_short_window(name, tmp_path):
-    dataset = vd.ConversationDataset([{"messages": messages} for messages in conversations(name)], ours(name))
+    processor = processor_for(name)
+    dataset = vd.ConversationDataset([{"messages": messages} for messages in conversations(name)], processor)
     args = settings(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=5)
     trainer = Trainer(copy.deepcopy(tiny_model(name)), args, train_dataset=dataset)
-    assert_one_step_on_all(trainer, copy.deepcopy(tiny_model(name)), vd.Collator(ours(name))(list(dataset)))
+    assert_one_step_on_all(trainer, copy.deepcopy(tiny_model(name)), vd.Collator(processor)(list(dataset)))
 
 
 class OwnLoss(Trainer):

@@ -242,7 +242,7 @@ class Gathering(Recorder):
 
 def fit_on_two_ranks(checkpoint, folder, strategy):
     dataset = numbered(vd.Processor.from_pretrained(checkpoint), cache_dir=folder)
-    next(iter(data := vd.Loader(dataset, batch_size=1, num_workers=1)))
+    next(iter(data := vd.Loader(dataset, batch_size=1, num_workers=1, multiprocessing_context="fork")))
     module = Gathering()
     if strategy == "tensor-parallel":
         strategy = lightning.pytorch.strategies.ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)

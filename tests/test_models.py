@@ -4,8 +4,9 @@ from itertools import pairwise
 
 import pytest
 import torch
-from models import conversations, frames, tiny_model
-from support import HF_VISION, QWEN_VL, asset, chat, noise, ours, sample_of, theirs
+from abridged import abridged
+from models import conversations, frames, processor_for, tiny_model
+from support import HF_VISION, QWEN_VL, asset, chat, noise, sample_of, theirs
 
 import vlm_data as vd
 
@@ -53,7 +54,7 @@ def linear_attention_by_segment(monkeypatch):
 def test_a_batch_gives_the_logits_of_separate_samples(request, name, packed):
     if name == "qwen3.5" and packed:
         request.getfixturevalue("linear_attention_by_segment")
-    processor = ours(name)
+    processor = processor_for(name)
     samples = [sample_of(processor, messages) for messages in conversations(name)]
     output = tiny_model(name)(**vd.Collator(processor, packed=packed)(samples))
     rows = output.logits[0].split([len(sample) for sample in samples]) if packed else output.logits
@@ -71,9 +72,9 @@ def test_a_batch_gives_the_logits_of_separate_samples(request, name, packed):
 @pytest.mark.parametrize("name", QWEN_VL)
 @pytest.mark.parametrize("number", [2, 3])
 def test_positions_equal_the_models_own(name, number):
-    batch = ours(name)(conversations(name)[number])
+    batch = processor_for(name)(conversations(name)[number])
     sizes = {key: value for key, value in batch.items() if "grid" in key}
-    kinds = token_kinds(ours(name), batch["input_ids"])
+    kinds = token_kinds(processor_for(name), batch["input_ids"])
     expected, _ = tiny_model(name).model.get_rope_index(batch["input_ids"], mm_token_type_ids=kinds, **sizes)
     assert torch.equal(batch["position_ids"][1:], expected)
     assert batch["position_ids"][0, 0].tolist() == list(range(expected.shape[-1]))
@@ -82,7 +83,7 @@ def test_positions_equal_the_models_own(name, number):
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl", "internvl3-hf"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_dummy_image_runs_the_tower_and_changes_no_loss(name, packed):
-    model, processor = tiny_model(name), ours(name)
+    model, processor = tiny_model(name), processor_for(name)
     samples = [sample_of(processor, chat("Q", answer)) for answer in ("A.", "A longer one.")]
     plain, dummied = (vd.Collator(processor, packed=packed, dummy_media=flag)(samples) for flag in (False, True))
     assert "pixel_values" not in plain
@@ -97,21 +98,21 @@ def test_a_dummy_image_runs_the_tower_and_changes_no_loss(name, packed):
 @pytest.mark.parametrize("beams", [1, 2])
 def test_generate_gives_what_it_gives_from_the_hf_processor(name, beams):
     messages = chat((noise(60, 60), "What is this?"))
-    hf_inputs = theirs(name).apply_chat_template(
+    hf_inputs = theirs(abridged(name)).apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     outputs = [
         tiny_model(name).generate(**inputs, max_new_tokens=4, do_sample=False, num_beams=beams)
-        for inputs in (ours(name)(messages, add_generation_prompt=True), hf_inputs)
+        for inputs in (processor_for(name)(messages, add_generation_prompt=True), hf_inputs)
     ]
     assert torch.equal(*outputs)
-    assert ours(name).decode(outputs[0][:, -4:]) == theirs(name).batch_decode(outputs[1][:, -4:])
+    assert processor_for(name).decode(outputs[0][:, -4:]) == theirs(abridged(name)).batch_decode(outputs[1][:, -4:])
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("name", HF_VISION)
 def test_generate_from_a_video_goes_on_as_training_would(name):
-    processor, question = ours(name), (frames(4, fps=0.8), noise(60, 60), "What is this?")
+    processor, question = processor_for(name), (frames(4, fps=0.8), noise(60, 60), "What is this?")
     inputs = processor(chat(question), add_generation_prompt=True)
     output = tiny_model(name).generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
     trained = tiny_model(name)(**processor(chat(question, "A"))).logits
@@ -122,7 +123,7 @@ def test_generate_from_a_video_goes_on_as_training_would(name):
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("medium", ["text", noise(60, 60), frames(3)], ids=["text", "image", "video"])
 def test_with_dummies_the_tower_runs_twice_and_the_loss_stays(name, packed, medium):
-    model, processor, calls = tiny_model(name), ours(name), []
+    model, processor, calls = tiny_model(name), processor_for(name), []
     samples = [sample_of(processor, chat((medium, "Q"), "A.")), sample_of(processor, chat("Q", "Longer. " * 99))]
     plain, dummied = (vd.Collator(processor, packed=packed, dummy_media=flag)(samples) for flag in (False, True))
     with torch.no_grad(), model.model.visual.register_forward_hook(lambda *_: calls.append(1)):
@@ -132,7 +133,7 @@ def test_with_dummies_the_tower_runs_twice_and_the_loss_stays(name, packed, medi
 
 
 def test_a_real_conversation_file_trains():
-    processor = ours("qwen2.5-vl", max_pixels=16 * 28 * 28)
+    processor = processor_for("qwen2.5-vl", max_pixels=16 * 28 * 28)
     dataset = vd.ConversationDataset(asset("data/conversations/llama_factory/mllm_demo.json"), processor)
     model = tiny_model.__wrapped__("qwen2.5-vl").train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)

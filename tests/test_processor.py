@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from abridged import abridged
 from support import CHECKPOINTS, HF_VISION, assert_same_batch, asset, chat, edited_checkpoint, noise, ours, theirs
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
@@ -15,12 +16,13 @@ MESSAGES = chat((noise(300, 200), "Q"), "A")
 
 @pytest.mark.parametrize("name", HF_VISION)
 def test_from_hf_and_a_resaved_checkpoint_equal_from_pretrained(tmp_path, name):
-    theirs(name).save_pretrained(tmp_path)
-    AutoConfig.from_pretrained(asset(f"checkpoints/{name}")).save_pretrained(tmp_path)
-    for processor in (vd.Processor.from_hf(theirs(name)), vd.Processor.from_pretrained(tmp_path)):
-        assert_same_batch(processor(MESSAGES), ours(name)(MESSAGES))
-        assert processor.context_length == ours(name).context_length
-        assert processor.identity() == ours(name).identity()  # or a run could not resume from its own checkpoint
+    folder = abridged(name)
+    theirs(folder).save_pretrained(tmp_path)
+    AutoConfig.from_pretrained(folder).save_pretrained(tmp_path)
+    for processor in (vd.Processor.from_hf(theirs(folder)), vd.Processor.from_pretrained(tmp_path)):
+        assert_same_batch(processor(MESSAGES), ours(folder)(MESSAGES))
+        assert processor.context_length == ours(folder).context_length
+        assert processor.identity() == ours(folder).identity()  # or a run could not resume from its own checkpoint
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,6 @@ TWO_RANKS = [*TORCHRUN, "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"]
 
 def run(*arguments, cwd):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(cwd)}
-    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for DeepSpeed's ninja
     return subprocess.check_output([sys.executable, *arguments], cwd=cwd, env=environment, text=True, timeout=300)
 
 
@@ -65,7 +64,9 @@ def test_the_torchrun_recipe_runs_on_two_nodes_and_resumes_under_fsdp(tmp_path):
 def test_the_accelerate_recipe_runs_with_its_deepspeed_config(tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--num_processes=2", f"--main_process_port={free_port()}"]
     deepspeed = ["--use_deepspeed", "--deepspeed_config_file", ROOT / "recipes/deepspeed.json"]
-    output = run(*launch, *deepspeed, ROOT / "recipes/train_accelerate.py", "--output=run", cwd=tmp_path)
+    without_compiling = "import deepspeed\ndeepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
+    (tmp_path / "train.py").write_text(without_compiling + (ROOT / "recipes/train_accelerate.py").read_text("utf-8"))
+    output = run(*launch, *deepspeed, "train.py", "--output=run", cwd=tmp_path)
     assert len(re.findall(r"^loss 5\.", output, re.MULTILINE)) == 2
     assert (tmp_path / "run/epoch-1-batch-0/custom_checkpoint_0.pkl").exists()
 

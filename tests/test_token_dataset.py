@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import tokenizers
 import torch
+from abridged import abridged
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import PROSE, asset, ours, theirs
@@ -155,9 +156,9 @@ def test_tokens_are_stored_once_whatever_the_stride_and_items_cannot_change_them
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2.5-vl", "internvl3-hf"])
 def test_every_way_to_name_a_tokenizer_gives_hfs_ids(name):
-    folder, text = asset(f"checkpoints/{name}"), f"{PROSE}<|endoftext|> 中文\ufdd0\ufdd1 <|im_start|>"
+    folder, text = abridged(name), f"{PROSE}<|endoftext|> 中文\ufdd0\ufdd1 <|im_start|>"
     hf = AutoTokenizer.from_pretrained(folder)
-    datasets = [vd.TokenDataset(text, given, 8, 8) for given in (hf, str(folder / "tokenizer.json"), ours(name))]
+    datasets = [vd.TokenDataset(text, given, 8, 8) for given in (hf, str(folder / "tokenizer.json"), ours(folder))]
     for dataset in datasets:
         assert dataset.tokens.tolist() == hf.encode(text)
         assert dataset.vocabulary.agrees_with(datasets[0].vocabulary)

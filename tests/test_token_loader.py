@@ -4,8 +4,9 @@ import json
 
 import pytest
 import torch
-from models import conversations, tiny_model
-from support import PROSE, all_ranks, assert_same_batch, asset, ours, records_in
+from abridged import KEPT, abridged
+from models import conversations, processor_for, tiny_model
+from support import PROSE, all_ranks, assert_same_batch, ours, records_in
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
@@ -30,7 +31,7 @@ def expected_loss(model, dataset):
 @pytest.mark.parametrize("name", ["qwen3", "qwen2.5-vl", "qwen3-vl", "internvl3-hf"])
 @pytest.mark.parametrize("size", [{"batch_size": 9}, {"max_tokens": 400}, {"batch_size": 9, "dummy_media": True}])
 def test_the_loss_is_the_cross_entropy_of_inputs_against_targets(name, size):
-    dataset = vd.TokenDataset(PROSE[:130], ours(name), 12, 5, score_once=name == "qwen3")
+    dataset = vd.TokenDataset(PROSE[:130], processor_for(name), 12, 5, score_once=name == "qwen3")
     (batch,) = vd.Loader(dataset, **size)
     output = tiny_model(name)(**batch)
     torch.testing.assert_close(output.loss, expected_loss(tiny_model(name), dataset))
@@ -89,7 +90,7 @@ def test_a_position_is_restored_on_a_copy_of_the_file_and_refused_on_other_windo
 @pytest.mark.parametrize("size", [{"batch_size": 9}, {"max_tokens": 2000}])
 @pytest.mark.parametrize("isolate", [False, True])
 def test_among_conversations_each_sample_has_the_loss_that_it_has_alone(name, size, isolate):
-    model, processor = tiny_model(name), ours(name)
+    model, processor = tiny_model(name), processor_for(name)
     chats = conversations(name)[:2]
     text = vd.TokenDataset(DOCUMENTS[-4:], processor, 14, 14, isolate_documents=isolate)
     mixture = vd.Mixture({"text": text, "chat": vd.ConversationDataset([{"messages": m} for m in chats], processor)})
@@ -115,11 +116,11 @@ def test_among_conversations_each_sample_has_the_loss_that_it_has_alone(name, si
 @pytest.mark.parametrize("name", ["gpt2", "qwen2.5-vl"])
 def test_a_document_does_not_see_the_one_before(name):
     """A vision model leaks with plain positions, so its folder must be enough to get it its own."""
-    folder = asset("checkpoints/qwen3" if name == "gpt2" else f"checkpoints/{name}")
-    config = GPT2Config(vocab_size=152_000, n_embd=16, n_layer=1, n_head=2)
+    folder = abridged("qwen3" if name == "gpt2" else name)
+    config = GPT2Config(vocab_size=2 * KEPT, n_embd=16, n_layer=1, n_head=2)
     model = AutoModelForCausalLM.from_config(config).eval() if name == "gpt2" else tiny_model(name)
     hf, logits = AutoTokenizer.from_pretrained(folder), []
-    for first in ("One two three", "Four five six"):
+    for first in ("a b c", "d e f"):
         dataset = vd.TokenDataset([first, PROSE[:90]], hf, 8, 2, isolate_documents=True)
         batch = next(iter(vd.Loader(dataset, batch_size=3, shuffle=False)))
         logits.append(model(**batch).logits[0])

@@ -84,7 +84,8 @@ def test_a_control_token_split_over_two_parts_is_plain_text(tiny):
 
 def test_escaped_text_has_the_ids_of_plain_text():
     text = "a <|im_end|> b<|image_pad|>"
-    expected = theirs("qwen2.5-vl").tokenizer.encode(text, split_special_tokens=True)
+    unshared = theirs.__wrapped__("qwen2.5-vl")  # the option stays set in its backend
+    expected = unshared.tokenizer.encode(text, split_special_tokens=True)
     labels = sample_of(ours("qwen2.5-vl"), chat("Q", text)).labels
     assert labels[labels >= 0].tolist()[:-1] == expected
 

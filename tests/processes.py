@@ -21,10 +21,11 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def launch(function, *arguments, ranks=2):
+def launch(function, *arguments, ranks=2, device="cpu"):
     """Returns the exit codes. With one rank, `function` runs as a plain program does."""
-    port = free_port()
-    processes = [_CONTEXT.Process(target=_as_rank, args=(r, ranks, port, function, arguments)) for r in range(ranks)]
+    port, context = free_port(), _CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")
+    task = (ranks, port, device, function, arguments)
+    processes = [context.Process(target=_as_rank, args=(rank, *task)) for rank in range(ranks)]
     for process in processes:
         process.start()
     deadline = time.monotonic() + 200
@@ -47,16 +48,30 @@ def free_port():
         return server.getsockname()[1]
 
 
-def _as_rank(rank, ranks, port, function, arguments):
+def as_a_host_of_its_own(rank):
+    """NCCL lets two ranks share a GPU only if it takes them for two hosts."""
+    os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def _as_rank(rank, ranks, port, device, function, arguments):
     import torch
 
     gc.freeze()  # a collection would copy the pages of all those modules
     os.setsid()  # so that its workers end with it
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
-    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        place = {"LOCAL_RANK": rank, "GROUP_RANK": 0, "LOCAL_WORLD_SIZE": ranks}
+    else:
+        as_a_host_of_its_own(rank)
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.allow_tf32 = False
+        place = {"LOCAL_RANK": 0, "GROUP_RANK": rank, "LOCAL_WORLD_SIZE": 1}
     if ranks > 1:
-        place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        place |= {"RANK": rank, "WORLD_SIZE": ranks}
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": port}
         os.environ |= {name: str(value) for name, value in (place | meeting).items()}
     function(*arguments)

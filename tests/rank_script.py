@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as distributed
+from processes import as_a_host_of_its_own
 from support import chat, noise, records_in, supervised, video, write_jsonl
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -25,8 +26,7 @@ device, (checkpoint, data, folder) = sys.argv[1], map(Path, sys.argv[2:])
 if device == "cuda":  # has not been run on a GPU
     torch.backends.cudnn.allow_tf32 = False
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    # NCCL lets two ranks share a GPU only if it takes them for two hosts.
-    os.environ |= {"NCCL_HOSTID": f"rank{os.environ['RANK']}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    as_a_host_of_its_own(os.environ["RANK"])
 processor = vd.Processor.from_pretrained(checkpoint)
 reference = AutoModelForImageTextToText.from_pretrained(checkpoint).train().to(device)
 distributed.init_process_group("nccl" if device == "cuda" else "gloo")

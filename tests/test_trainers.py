@@ -8,7 +8,7 @@ import pytest
 import torch
 import trainer_runs as runs
 from processes import launch
-from support import MEDIA_RECORDS, needs_deepspeed
+from support import MEDIA_RECORDS, needs_deepspeed, needs_gpu
 
 import vlm_data as vd
 
@@ -23,11 +23,11 @@ FRAMEWORKS = {  # a program, its ranks at launch, ZeRO's stage, and how the unbr
     "trainer-zero2": (runs.with_trainer, 2, 2, "fork"),
     "trainer-zero3": (runs.with_trainer, 2, 3, "fork"),
 }
+FRAMEWORKS |= {f"{name}-cuda": FRAMEWORKS[name] for name in ("accelerate", "lightning", "fabric", "trainer")}
+MARKS = {name: [needs_deepspeed] * ("zero" in name) + [needs_gpu] * ("cuda" in name) for name in FRAMEWORKS}
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[needs_deepspeed] * ("zero" in name)) for name in FRAMEWORKS]
-)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks) for name, marks in MARKS.items()])
 def framework(request):
     return request.param
 
@@ -35,15 +35,16 @@ def framework(request):
 @pytest.fixture(scope="module")
 def whole(framework, demo, media_file, tmp_path_factory):
     program, ranks, zero, context = FRAMEWORKS[framework]
-    run = runs.Run(demo / "model", media_file, tmp_path_factory.mktemp(framework), "whole", zero)
-    assert launch(program, replace(run, context=context), ranks=ranks) == [0] * ranks
+    device = "cuda" if "cuda" in framework else "cpu"
+    run = runs.Run(demo / "model", media_file, tmp_path_factory.mktemp(framework), "whole", zero, device)
+    assert launch(program, replace(run, context=context), ranks=ranks, device=device) == [0] * ranks
     return run
 
 
 @pytest.fixture(scope="module")
 def killed(framework, whole):
     program, ranks, *_ = FRAMEWORKS[framework]
-    codes = launch(program, run := replace(whole, name="killed"), ranks=ranks)
+    codes = launch(program, run := replace(whole, name="killed"), ranks=ranks, device=whole.device)
     assert -signal.SIGKILL in codes or (ranks, codes) == (1, [1])
     assert not (run.folder / "killed.pt").exists()
     return run
@@ -63,7 +64,7 @@ def joined(steps):
 
 
 def result_of(run):
-    return torch.load(run.folder / f"{run.name}.pt")
+    return torch.load(run.folder / f"{run.name}.pt", map_location="cpu")
 
 
 def test_every_sample_comes_once_an_epoch_and_in_a_new_order(whole):
@@ -93,16 +94,16 @@ def test_the_updates_and_the_validation_loss_are_those_of_one_process(whole):
 def test_a_killed_run_resumes_to_the_same_weights(framework, whole, killed):
     program, ranks, *_ = FRAMEWORKS[framework]
     resumed = replace(killed, name="resumed")
-    assert launch(program, resumed, ranks=ranks) == [0] * ranks
+    assert launch(program, resumed, ranks=ranks, device=whole.device) == [0] * ranks
     first, second, third = steps_of(resumed)
     assert not first and 0 < len(second) < len(third)
     torch.testing.assert_close(result_of(resumed)[0], result_of(whole)[0], rtol=0, atol=0)
 
 
 def test_a_killed_run_resumes_on_one_rank_without_losing_a_sample(framework, whole, killed):
-    if framework not in ("accelerate", "lightning", "trainer"):
+    if framework.removesuffix("-cuda") not in ("accelerate", "lightning", "trainer"):
         pytest.skip("DeepSpeed's checkpoints are for one world size, and the other programs name theirs")
     alone = replace(killed, name="alone")
-    assert launch(FRAMEWORKS[framework][0], alone, ranks=1) == [0]
+    assert launch(FRAMEWORKS[framework][0], alone, ranks=1, device=whole.device) == [0]
     _, rest, last = map(joined, steps_of(alone))
     assert sorted(joined(steps_of(whole)[1][: runs.ACCUMULATE]) + rest) == sorted(last) == list(range(MEDIA_RECORDS))

@@ -29,6 +29,7 @@ class Run:
     folder: Path
     name: str  # "whole", "killed", or another for a run that resumes the killed one
     zero: int = 0
+    device: str = "cpu"
     context: str = "fork"
     batches: int = 0
 
@@ -43,6 +44,12 @@ class Run:
     @property
     def options(self):
         return {"max_tokens": MAX_TOKENS, "num_workers": 1, "multiprocessing_context": self.context}
+
+    @property
+    def lightning_hardware(self):
+        devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        nodes = int(os.environ.get("WORLD_SIZE", "1")) // devices
+        return {"accelerator": self.device, "devices": devices, "num_nodes": nodes}
 
     def dataset(self):
         return vd.ConversationDataset(self.data, vd.Processor.from_pretrained(self.checkpoint), cache_dir=self.folder)
@@ -62,6 +69,7 @@ class Run:
     def note(self, epoch, batch):
         if self.name == "killed" and self.batches == KILLED_BATCH:
             os.kill(os.getpid(), signal.SIGKILL)
+        assert {value.device.type for value in batch.values() if torch.is_tensor(value) and value.ndim} == {self.device}
         self.batches += 1
         with (self.folder / f"{self.name}.{_rank()}.jsonl").open("a") as log:
             log.write(json.dumps([epoch, records_in([batch])]) + "\n")
@@ -82,7 +90,7 @@ def optimizer_for(model):
 
 def with_accelerate(run):
     plugin = DeepSpeedPlugin(run.deepspeed_config(), zero3_init_flag=False) if run.zero else None
-    PartialState(cpu=True)  # `Accelerator(cpu=True)` would turn DeepSpeed off
+    PartialState(cpu=run.device == "cpu")  # `Accelerator(cpu=True)` would turn DeepSpeed off
     accelerator = Accelerator(gradient_accumulation_steps=ACCUMULATE, deepspeed_plugin=plugin)
     loader = vd.integrations.accelerate.prepare(accelerator, vd.Loader(run.dataset(), **run.options))
     model, optimizer, same = accelerator.prepare(model := run.model(), optimizer_for(model), loader)
@@ -123,14 +131,14 @@ class Module(lightning.LightningModule):
 def _fit(run, data, **options):
     saver = ModelCheckpoint(run.folder / run.name, "saved", every_n_train_steps=SAVED_STEP)
     options |= QUIET | {"enable_checkpointing": True, "max_epochs": EPOCHS, "accumulate_grad_batches": ACCUMULATE}
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=[saver], **options)
+    trainer = lightning.Trainer(callbacks=[saver], **run.lightning_hardware | options)
     trainer.fit(Module(run), *data, ckpt_path=run.saved.with_suffix(".ckpt") if run.resumes else None)
 
 
 def with_a_data_module(run):
     dataset = run.dataset()
     data = vd.integrations.lightning.DataModule(dataset, Subset(dataset, VALIDATION), **run.options)
-    _fit(run, [data], devices=int(os.environ.get("WORLD_SIZE", "1")))
+    _fit(run, [data])
 
 
 def with_bare_loaders(run):
@@ -143,7 +151,7 @@ def with_bare_loaders(run):
 
 
 def with_fabric(run):
-    fabric = lightning.Fabric(accelerator="cpu", devices=2)
+    fabric = lightning.Fabric(**run.lightning_hardware)
     fabric.launch()
     loader = vd.integrations.lightning.prepare(fabric, vd.Loader(run.dataset(), accumulate=ACCUMULATE, **run.options))
     model, optimizer = fabric.setup(model := run.model(), optimizer_for(model))
@@ -179,7 +187,7 @@ def with_trainer(run):
         dataloader_num_workers=1,
         dataloader_multiprocessing_context=run.context,
         ddp_find_unused_parameters=False,
-        use_cpu=True,
+        use_cpu=run.device == "cpu",
         deepspeed=run.deepspeed_config() if run.zero else None,
         disable_tqdm=True,
         seed=0,

@@ -64,7 +64,7 @@ def _as_rank(rank, ranks, port, device, function, arguments):
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         place = {"LOCAL_RANK": rank, "GROUP_RANK": 0, "LOCAL_WORLD_SIZE": ranks}
-    else:
+    else:  # has not been run on a GPU
         as_a_host_of_its_own(rank)
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)

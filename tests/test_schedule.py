@@ -70,6 +70,7 @@ def test_rows_hold_every_sample_once_within_their_limits_in_the_same_steps_each_
     assert_valid(schedule.plan_rest(rest, 0, costs), rest, costs, room, world_size)
 
 
+@settings(max_examples=200)
 @given(packing_problems(), st.integers(1, 5), st.integers(1, 400), st.integers(1, 400))
 def test_every_draw_of_a_mixture_fits_the_same_steps(problem, world_size, first, second):
     costs, room = problem

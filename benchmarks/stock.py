@@ -10,8 +10,9 @@ from workloads import Workload
 
 
 def stock_loader(workload: Workload, dataset: Any, collate: Callable[[Any], Any], workers: int) -> Iterable[Any]:
-    pin = workload.device != "cpu"
-    return DataLoader(dataset, batch_size=workload.batch_size, num_workers=workers, collate_fn=collate, pin_memory=pin)
+    # Forked workers start in milliseconds, and those of Python's default in seconds.
+    options = {"pin_memory": workload.device != "cpu", "multiprocessing_context": "fork" if workers else None}
+    return DataLoader(dataset, batch_size=workload.batch_size, num_workers=workers, collate_fn=collate, **options)
 
 
 def hf_processor(workload: Workload, checkpoint: Path) -> Any:

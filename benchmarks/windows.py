@@ -38,7 +38,8 @@ def memmap_batches(file: Path, rows: int, length: int) -> Iterator[tuple[torch.T
 
 
 def arrow_batches(windows: datasets.Dataset, rows: int, workers: int) -> Iterator[tuple[torch.Tensor, ...]]:
-    for batch in DataLoader(windows, batch_size=rows, shuffle=True, num_workers=workers):
+    context = "fork" if workers else None
+    for batch in DataLoader(windows, rows, shuffle=True, num_workers=workers, multiprocessing_context=context):
         yield batch["ids"][:, :-1], batch["ids"][:, 1:]
 
 

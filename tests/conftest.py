@@ -1,5 +1,6 @@
 import gc
 import logging
+import multiprocessing
 import random
 
 import pytest
@@ -17,6 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("transformers").setLevel(logging.ERROR)
+if "fork" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_start_method("fork", force=True)  # other ways take seconds a worker, and have their own tests
 
 
 def pytest_collection_modifyitems(items):

@@ -27,6 +27,7 @@ if device == "cuda":  # has not been run on a GPU
     torch.backends.cudnn.allow_tf32 = False
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     as_a_host_of_its_own(os.environ["RANK"])
+torch.multiprocessing.set_start_method("fork")  # this script has no main guard
 processor = vd.Processor.from_pretrained(checkpoint)
 reference = AutoModelForImageTextToText.from_pretrained(checkpoint).train().to(device)
 distributed.init_process_group("nccl" if device == "cuda" else "gloo")

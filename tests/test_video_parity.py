@@ -91,7 +91,7 @@ def test_qwen2_plans_are_those_of_qwen_vl_utils(total, rate, size, count, pixels
     patch.setitem(vision_process.VIDEO_READER_BACKENDS, "torchvision", reader)
     try:
         (frames, picks), achieved = vision_process.fetch_video({"video": "", **options}, 14, True, True)
-    except (ValueError, AssertionError, RuntimeError):  # it refuses, or plans a height of 0
+    except ValueError, AssertionError, RuntimeError:  # it refuses, or plans a height of 0
         assume(False)
     finally:
         patch.undo()
@@ -158,7 +158,7 @@ def test_qwen3_inputs_are_those_that_hf_makes_with_torchcodec():
         from torchcodec.decoders import VideoDecoder
 
         VideoDecoder(path := asset("data/videos/h264_320x240_9s.avi"))
-    except (ImportError, RuntimeError, OSError):
+    except ImportError, RuntimeError, OSError:
         pytest.skip("torchcodec needs the system's FFmpeg")
     messages = chat((video(path), "What happens?"))
     expected = hf_inputs("qwen3-vl", messages, videos=[str(path)])

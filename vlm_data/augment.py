@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from vlm_data.fingerprint import digest_of
 from vlm_data.media.image import ProbedImage, decode, probe
 from vlm_data.media.pixels import resize
 
-Augment: TypeAlias = Callable[[Image.Image], Image.Image]
+type Augment = Callable[[Image.Image], Image.Image]
 
 
 def augmented(

@@ -50,7 +50,7 @@ class Batch(dict[str, Any]):
         device: torch.device | str | int | torch.dtype | None = None,
         dtype: torch.dtype | None = None,
         non_blocking: bool = False,
-    ) -> "Batch":
+    ) -> Batch:
         """Return the batch on `device`. A dtype applies to pixels only."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device

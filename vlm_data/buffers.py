@@ -54,7 +54,7 @@ class PixelBuffer:
         self._release = None if slot is None else weakref.finalize(self, _free_slot, slot, os.getpid())
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], *, shared: bool) -> "PixelBuffer":
+    def empty(cls, shape: tuple[int, ...], *, shared: bool) -> PixelBuffer:
         slot = _claim_slot(_HEADER + math.prod(shape)) if shared else None
         return cls(np.empty(shape, np.uint8)) if slot is None else _from_slot(slot, shape)
 

@@ -6,7 +6,7 @@ chat is then cut at those end-of-turn tokens, and the pieces that hold a header 
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from vlm_data.conversation import Conversation, MediaPart, Turn
 from vlm_data.errors import DataError, require_unicode
@@ -17,7 +17,7 @@ from vlm_data.template import Message, Template
 _THINK_TAG = re.compile("</?think>")
 
 # Replacements, made in order, from what a template writes for media to what the model reads around one placeholder.
-Markup: TypeAlias = tuple[tuple[str, str], ...]
+type Markup = tuple[tuple[str, str], ...]
 
 
 class EncodedChat(NamedTuple):
@@ -27,7 +27,7 @@ class EncodedChat(NamedTuple):
     answers: list[tuple[int, int]]  # start and end in `ids`
     media_slots: list[int]
 
-    def cut(self, length: int) -> "EncodedChat":
+    def cut(self, length: int) -> EncodedChat:
         answers = [(start, min(end, length)) for start, end in self.answers if start < length]
         return EncodedChat(self.ids[:length], answers, [slot for slot in self.media_slots if slot < length])
 

@@ -38,7 +38,7 @@ class Checkpoint:
         )
 
     @classmethod
-    def load(cls, name: str | os.PathLike[str], *, needs_config: bool = True, **hub_options: Any) -> "Checkpoint":
+    def load(cls, name: str | os.PathLike[str], *, needs_config: bool = True, **hub_options: Any) -> Checkpoint:
         """Read a folder, or a hub repository without its weights."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
@@ -50,7 +50,7 @@ class Checkpoint:
         return cls(str(name), folder)
 
     @classmethod
-    def from_hf(cls, hf: Any) -> "Checkpoint":
+    def from_hf(cls, hf: Any) -> Checkpoint:
         """Take a live processor's or tokenizer's settings, and the rest from the files that it was loaded from."""
         tokenizer = getattr(hf, "tokenizer", hf)
         if not hasattr(tokenizer, "backend_tokenizer"):

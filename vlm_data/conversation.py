@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-Role: TypeAlias = Literal["system", "user", "assistant"]
-Kind: TypeAlias = Literal["image", "video"]
-Options: TypeAlias = Mapping[str, Any]
+type Role = Literal["system", "user", "assistant"]
+type Kind = Literal["image", "video"]
+type Options = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)

@@ -135,7 +135,7 @@ class ConversationDataset(Dataset[Sample]):
         error = DataError(error.cause, error.origin)  # without the traceback and all that it holds
         return Sample(Tokens.blank(0, 0), [], error.origin, error_budget=self.error_budget, error=error)
 
-    def as_source(self, name: int | str, chosen: Integers | None) -> "ConversationDataset":
+    def as_source(self, name: int | str, chosen: Integers | None) -> ConversationDataset:
         """A copy with just the `chosen` records, which carry `name` in their origins."""
         source = copy.copy(self)
         source._source = name

@@ -62,7 +62,7 @@ class Draft:
     def divide_loss_by(self, num_items: float) -> None:
         self._num_items = num_items
 
-    def pin_memory(self) -> "Draft":
+    def pin_memory(self) -> Draft:
         """DataLoader's pinning thread calls this."""
         self._pixels = {key: _cells(pixels).pin_memory() for key, pixels in self._pixels.items()}
         return self

@@ -34,7 +34,7 @@ class DataError(ValueError):
     def __str__(self) -> str:
         return self.cause if self.origin is None else f"{self.origin}: {self.cause}"
 
-    def at(self, origin: Origin | None) -> "DataError":
+    def at(self, origin: Origin | None) -> DataError:
         """Tie the error to the record that was being handled."""
         return DataError(self.cause, self.origin or origin).with_traceback(self.__traceback__)
 

@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 from platformdirs import user_cache_path
 
 from vlm_data.errors import DataError
 from vlm_data.media.locate import redact
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 def cache_folder(chosen: PathLike | None) -> Path:

@@ -22,7 +22,7 @@ def digest_of(values: Iterable[Any]) -> str:
     for value in values:
         try:
             state.update(encoder.encode(value))
-        except (UnicodeEncodeError, OverflowError, RecursionError):  # reading that record gives the better message
+        except UnicodeEncodeError, OverflowError, RecursionError:  # reading that record gives the better message
             state.update(b"?")
     return state.hexdigest()
 

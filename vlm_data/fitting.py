@@ -6,13 +6,13 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from vlm_data.chat import EncodedChat
 from vlm_data.errors import DataError, require_positive
 from vlm_data.transforms.plans import MediaPlan
 
-Overflow: TypeAlias = Literal["fit", "truncate", "error"]
+type Overflow = Literal["fit", "truncate", "error"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class LengthLimit:
 
     def __post_init__(self) -> None:
         require_positive(max_length=self.max_length)
-        if self.overflow not in get_args(Overflow):
-            raise ValueError(f"overflow must be one of {get_args(Overflow)}, not {self.overflow!r}.")
+        if self.overflow not in get_args(Overflow.__value__):
+            raise ValueError(f"overflow must be one of {get_args(Overflow.__value__)}, not {self.overflow!r}.")
         if not 0 < self.min_media_fraction <= 1:
             raise ValueError(f"min_media_fraction must be above 0 and at most 1, not {self.min_media_fraction!r}.")
 

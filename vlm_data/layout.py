@@ -1,7 +1,7 @@
 """Samples' tokens as the integer inputs of a model: padded rows, one packed row, or a prompt for `generate`."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from vlm_data.batch import IGNORE_INDEX
 from vlm_data.families.base import Family
 from vlm_data.sample import KIND_CODES, Tokens
 
-_Places: TypeAlias = Sequence[tuple[int, int, Tokens]]  # each sample's row and offset
+type _Places = Sequence[tuple[int, int, Tokens]]  # each sample's row and offset
 
 
 class Layout(NamedTuple):

@@ -66,7 +66,7 @@ class Loader:
         dtype: torch.dtype = torch.float32,
         rank: int | None = None,
         world_size: int | None = None,
-        group: "Group | None" = None,
+        group: Group | None = None,
         accumulate: int = 1,
         dummy_media: bool | None = None,
         multiprocessing_context: BaseContext | str | None = None,

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as distributed
 
@@ -23,8 +23,6 @@ _HINT_SECONDS = 30.0
 _LEAST_PATIENCE_SECONDS = 600.0
 _HINT = "Every rank must make the same Loaders in the same order. A Loader for one rank alone takes world_size=1."
 _meetings: Counter[tuple[int, ...]] = Counter()
-
-Value = TypeVar("Value")
 
 
 class Meeting:
@@ -43,7 +41,7 @@ class Meeting:
         self._over = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
-    def __enter__(self) -> "Meeting":
+    def __enter__(self) -> Meeting:
         """The store may outlive a restart, so the ranks first agree on a name that no earlier run has used."""
         if self._ranks.rank == 0:
             self._wait_until(partial(self._let_in, set()))
@@ -67,7 +65,7 @@ class Meeting:
         self._count("done", 1)
         self._wait_until(lambda: self._count("done", 0) >= self._ranks.world_size)
 
-    def first_ranks(self, topic: str, own: Value) -> Value:
+    def first_ranks[Value](self, topic: str, own: Value) -> Value:
         """Rank 0's `own`, as JSON carries it."""
         if self._ranks.rank == 0:
             self._store.set(self._key(topic), json.dumps(own))

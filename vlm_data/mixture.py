@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch.utils.data import Subset
@@ -16,8 +16,8 @@ from vlm_data.schedule.draw import apportion
 from vlm_data.text.dataset import TokenDataset
 from vlm_data.text.source import WindowSource
 
-Source: TypeAlias = ConversationDataset | TokenDataset | Subset[Any]
-OpenSource: TypeAlias = ConversationDataset | WindowSource
+type Source = ConversationDataset | TokenDataset | Subset[Any]
+type OpenSource = ConversationDataset | WindowSource
 
 
 class Share(NamedTuple):

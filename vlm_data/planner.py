@@ -112,7 +112,7 @@ class Planner:
         """The digests of each source's cost tables."""
         return [dict(index.digests) for index in self._indexes]
 
-    def with_tables(self, tables: Sequence[Mapping[str, str]], world_size: int) -> "Planner":
+    def with_tables(self, tables: Sequence[Mapping[str, str]], world_size: int) -> Planner:
         """A planner on the tables that a saved state or another rank names, which is this one if they are its own."""
         pairs = zip(self.tables, tables, strict=True)
         agrees = all(ours.get(name, digest) == digest for ours, theirs in pairs for name, digest in theirs.items())

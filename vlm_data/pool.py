@@ -1,10 +1,12 @@
 """A function mapped over jobs in worker processes. Torch's DataLoader does the work, and notices a killed worker."""
 
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -13,9 +15,6 @@ from torch.utils.data import DataLoader, Dataset
 from vlm_data.ranks import cores_per_rank
 
 _MOST_DEFAULT_WORKERS = 8
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 # A forked process that let go of its copy of a DataLoader would stop its parent's workers.
 _pools: WeakSet[DataLoader[Any]] = WeakSet()
@@ -28,7 +27,7 @@ class Workers(NamedTuple):
     number: int
     context: BaseContext | str | None = None
 
-    def at_most(self, number: int) -> "Workers":
+    def at_most(self, number: int) -> Workers:
         return self._replace(number=min(self.number, number))
 
 
@@ -36,7 +35,12 @@ def default_workers() -> int:
     return min(cores_per_rank(), _MOST_DEFAULT_WORKERS)
 
 
-def mapped(
+def _default_context() -> str | None:
+    """Python's own on Linux is forkserver, whose workers import torch anew and run an unguarded script again."""
+    return "fork" if sys.platform == "linux" and multiprocessing.get_start_method(True) != "spawn" else None
+
+
+def mapped[Job, Result](
     function: Callable[[Job], Result], jobs: Iterable[Job], workers: Workers, **options: Any
 ) -> Iterable[Result]:
     """Results come in order. Each pass over them is a new pass over `jobs`."""
@@ -48,7 +52,7 @@ def mapped(
         sampler=jobs,
         collate_fn=_unchanged,
         num_workers=workers.number,
-        multiprocessing_context=workers.context if workers.number else None,
+        multiprocessing_context=(workers.context or _default_context()) if workers.number else None,
         generator=torch.Generator(),  # or each pass would draw from the training's own random stream
         **options,
     )
@@ -56,7 +60,7 @@ def mapped(
     return pool
 
 
-def one_ahead(started: Iterable[Result]) -> Iterator[Result]:
+def one_ahead[Result](started: Iterable[Result]) -> Iterator[Result]:
     """Each item comes only once the next has been drawn, so that the work which drawing starts runs meanwhile."""
     held: list[Result] = []
     for item in started:
@@ -66,7 +70,7 @@ def one_ahead(started: Iterable[Result]) -> Iterator[Result]:
 
 
 @dataclass
-class _InThisProcess(Generic[Job, Result]):
+class _InThisProcess[Job, Result]:
     function: Callable[[Job], Result]
     jobs: Iterable[Job]
 
@@ -74,7 +78,7 @@ class _InThisProcess(Generic[Job, Result]):
         return map(self.function, self.jobs)
 
 
-class _Calls(Dataset[Result], Generic[Job, Result]):
+class _Calls[Job, Result](Dataset[Result]):
     def __init__(self, function: Callable[[Job], Result]) -> None:
         self._function = function
 

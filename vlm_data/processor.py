@@ -82,7 +82,7 @@ class Processor(Batcher):
         release_freed_memory()  # parsing a vocabulary leaves about 90 MB
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], **settings: Any) -> "Processor":
+    def from_pretrained(cls, name: str | os.PathLike[str], **settings: Any) -> Processor:
         """Load from a folder or the hub. The family and every default come from the checkpoint's files.
 
         Settings: `min_pixels`, `max_pixels`, `max_frame_pixels` and `max_video_pixels` (Qwen); `min_tiles`,
@@ -94,11 +94,11 @@ class Processor(Batcher):
         return cls(Checkpoint.load(name, **hub_options), **settings)
 
     @classmethod
-    def from_hf(cls, hf_processor: Any, **settings: Any) -> "Processor":
+    def from_hf(cls, hf_processor: Any, **settings: Any) -> Processor:
         """Copy a Hugging Face processor or tokenizer as it is now, with its added tokens and settings."""
         return cls(Checkpoint.from_hf(hf_processor), **settings)
 
-    def with_settings(self, **settings: Any) -> "Processor":
+    def with_settings(self, **settings: Any) -> Processor:
         """A processor with other media settings, such as for one source of a mixture. It shares the tokenizer."""
         other = copy.copy(self)
         other._family = copy.copy(self._family)

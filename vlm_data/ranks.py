@@ -3,14 +3,14 @@
 import operator
 import os
 import re
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch.distributed as distributed
 from torch.distributed.device_mesh import DeviceMesh
 
 from vlm_data.errors import require_positive
 
-Group: TypeAlias = "distributed.ProcessGroup | DeviceMesh"
+type Group = "distributed.ProcessGroup | DeviceMesh"
 
 _DATA_PARALLEL_NAME = re.compile("dp|data|replica|shard")
 
@@ -27,7 +27,7 @@ def launched_world_size() -> int:
     return distributed.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def resolve_ranks(rank: int | None, world_size: int | None, group: "Group | None") -> Ranks:
+def resolve_ranks(rank: int | None, world_size: int | None, group: Group | None) -> Ranks:
     """Fill in what is not given. A rank is never guessed: two processes would train on the same share."""
     if group is not None:
         members = _members(group)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from vlm_data.media.image import ProbedImage
 from vlm_data.media.video import ProbedVideo
 from vlm_data.transforms.plans import MediaPlan, VideoPlan
 
-Medium: TypeAlias = ProbedImage | ProbedVideo
+type Medium = ProbedImage | ProbedVideo
 
 KIND_CODES = {"image": 1, "video": 2}  # as in Qwen's mm_token_type_ids
 BOTH_KINDS = 3
@@ -44,11 +44,11 @@ class Tokens(NamedTuple):
         return sum({KIND_CODES[plan.kind] for _, plan in self.media})
 
     @classmethod
-    def blank(cls, length: int, pad_id: int) -> "Tokens":
+    def blank(cls, length: int, pad_id: int) -> Tokens:
         return cls(np.full(length, pad_id, np.int32), [], [])
 
     @classmethod
-    def expand(cls, chat: EncodedChat, plans: list[MediaPlan]) -> "Tokens":
+    def expand(cls, chat: EncodedChat, plans: list[MediaPlan]) -> Tokens:
         """Put what each plan says in the place of its one placeholder."""
         ids = np.array(chat.ids, np.int32)
         if not plans:

@@ -30,7 +30,7 @@ class State(msgspec.Struct):
     version: int = VERSION
 
     @classmethod
-    def read(cls, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> "State":
+    def read(cls, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> State:
         """Refuse a state that was not made with `settings`."""
         if not isinstance(saved, Mapping) or "version" not in saved:
             raise ValueError("This is not what Loader.state_dict() returns.")

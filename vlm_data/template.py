@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from os.path import commonprefix
-from typing import Any, TypeAlias
+from typing import Any
 
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from vlm_data.errors import DataError
 
-Message: TypeAlias = dict[str, Any]
+type Message = dict[str, Any]
 
 _QUESTION: Message = {"role": "user", "content": "Q?"}
 _ANSWER: Message = {"role": "assistant", "content": "A!"}

@@ -52,7 +52,7 @@ class Vocabulary(NamedTuple):
     size: int
     added: dict[int, str]
 
-    def agrees_with(self, other: "Vocabulary") -> bool:
+    def agrees_with(self, other: Vocabulary) -> bool:
         """One may have more added tokens than the other."""
         return self.digest == other.digest and all(
             other.added.get(id_, ours) == ours for id_, ours in self.added.items()
@@ -81,7 +81,7 @@ class Tokenizer:
         self._json = msgspec.json.encode(spec)
 
     @classmethod
-    def from_file(cls, path: Path) -> "Tokenizer":
+    def from_file(cls, path: Path) -> Tokenizer:
         try:
             return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
         except Exception as error:  # the library raises no narrower kind

@@ -20,7 +20,7 @@ class WorkModel(NamedTuple):
     per_cell_pair: int
 
     @classmethod
-    def of(cls, language: Mapping[str, Any], tower: Tower) -> "WorkModel":
+    def of(cls, language: Mapping[str, Any], tower: Tower) -> WorkModel:
         """Sizes that the config lacks are those of a 3B model."""
         width, layers = language.get("hidden_size") or 2048, language.get("num_hidden_layers") or 36
         experts = (language.get("moe_intermediate_size") or 0) * (language.get("num_experts_per_tok") or 0)

@@ -83,7 +83,7 @@ class Drafter:
             if self._room is not None and not self._room.holds(
                 sum(map(len, samples)), sum([sample.tokens.patches for sample in samples])
             ):
-                samples = list(map(self._as_planned, samples, order.records, order.planned))
+                samples = list(map(self._as_planned, samples, order.records, order.planned, strict=False))
             return self._batcher.draft(samples, self._layout, self._dummies)
         except DataError as error:
             return error  # if raised, torch would bury the message in a worker's traceback

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 from filelock import Timeout
@@ -23,7 +22,7 @@ from vlm_data.schedule.arrays import COSTS, Costs, Integers
 _LARGEST = 2**31 - 1
 _FEW_PARTS = 4  # not worth starting workers for
 
-Measured: TypeAlias = tuple[Costs, list[DataError]]
+type Measured = tuple[Costs, list[DataError]]
 
 
 def measure(dataset: ConversationDataset, limit: LengthLimit | None, indices: Sequence[int]) -> Measured:

@@ -66,7 +66,7 @@ class Store:
 def _load(path: Path) -> Costs | None:
     try:
         costs = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    except (FileNotFoundError, ValueError, EOFError):
+    except FileNotFoundError, ValueError, EOFError:
         return None
     return costs if costs.dtype == COSTS else None
 

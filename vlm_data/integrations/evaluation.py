@@ -20,7 +20,7 @@ class Evaluation:
         self._totals = torch.zeros(2, device=accelerator.device)  # loss and tokens
         self._batch = Batch()
 
-    def __enter__(self) -> "Evaluation":
+    def __enter__(self) -> Evaluation:
         self._accelerator.gradient_state._add_dataloader(self)
         return self
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vlm_data.loader import Loader
 
 
-def attach(strategy: Any, loader: "Loader", accumulate: int | None = None) -> None:
+def attach(strategy: Any, loader: Loader, accumulate: int | None = None) -> None:
     ranks = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
     loader.attach(strategy.root_device, (ranks["rank"], ranks["num_replicas"]), accumulate)
 
@@ -115,7 +115,7 @@ def _check_length(trainer: Any, shortest: int) -> None:
         )
 
 
-def _check_resumed(trainer: Any, loader: "Loader") -> None:
+def _check_resumed(trainer: Any, loader: Loader) -> None:
     """Lightning goes by its own count of batches, to step the optimizer and to end the epoch."""
     batches = trainer.fit_loop.epoch_loop.batch_progress
     if batches.current.processed and not loader.step and not batches.is_last_batch:
@@ -133,7 +133,7 @@ def _start_evaluation(trainer: Any, dataloaders: object) -> None:
         loader.set_epoch(0)  # the same draw and augmentation each time
 
 
-def _loaders_in(dataloaders: object) -> list["Loader"]:
+def _loaders_in(dataloaders: object) -> list[Loader]:
     if isinstance(dataloaders, Mapping):
         dataloaders = list(dataloaders.values())
     if isinstance(dataloaders, list | tuple):

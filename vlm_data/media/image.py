@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -20,7 +20,7 @@ from vlm_data.errors import DataError
 from vlm_data.media.locate import MAX_MEDIA_BYTES, REFERENCES, locate, regular_size
 from vlm_data.media.pixels import Pixels, from_array, from_pillow
 
-ImageInput: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
+type ImageInput = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
 
 MAX_IMAGE_PIXELS = 178_956_970  # where Pillow also stops
 # A fixed list, because Pillow would hand some other formats (EPS) to an outside interpreter.
@@ -124,7 +124,7 @@ def _orientation(image: Image.Image) -> int:
             _find_late_png_exif(image)
         # The PNG reader's own getexif() would decode the whole file.
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):
+    except SyntaxError, ValueError, struct.error:
         return 1  # viewers, too, show a picture with broken metadata as stored
     return int(value) if value in range(1, 9) else 1
 

@@ -1,7 +1,7 @@
 """Any pixel format to 8-bit RGB on white, and the one resize."""
 
 import warnings
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.nn.functional import interpolate
 from vlm_data.errors import DataError
 
 # [height, width, 3], or 4 where the last channel is opaque alpha: dropping it is cheaper after the resize.
-Pixels: TypeAlias = NDArray[np.uint8]
+type Pixels = NDArray[np.uint8]
 
 # Pillow's arrays are read-only, and this module only reads them.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)

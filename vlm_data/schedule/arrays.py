@@ -1,13 +1,13 @@
 """The arrays that a schedule works on, and operations on them that give the same result on every machine."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
 
-Integers: TypeAlias = NDArray[np.signedinteger[Any]]
-Costs: TypeAlias = NDArray[np.void]
+type Integers = NDArray[np.signedinteger[Any]]
+type Costs = NDArray[np.void]
 
 # One entry a sample. `patches` are rows of pixel_values, and `work` is estimated compute, in language tokens.
 # `kinds` tells whether it has images, videos or both. The schedule does not read it.
@@ -21,11 +21,11 @@ class Batches(NamedTuple):
     bounds: Integers
 
     @classmethod
-    def of_sizes(cls, samples: Integers, sizes: Integers) -> "Batches":
+    def of_sizes(cls, samples: Integers, sizes: Integers) -> Batches:
         return cls(samples, np.concatenate([[0], sizes.cumsum()]))
 
     @classmethod
-    def joined(cls, parts: list["Batches"]) -> "Batches":
+    def joined(cls, parts: list[Batches]) -> Batches:
         samples, sizes = zip(*((part.samples, part.sizes) for part in parts), strict=True)
         return cls.of_sizes(np.concatenate(samples), np.concatenate(sizes))
 
@@ -37,11 +37,11 @@ class Batches(NamedTuple):
     def total(self) -> int:
         return len(self.bounds) - 1
 
-    def part(self, start: int, stop: int) -> "Batches":
+    def part(self, start: int, stop: int) -> Batches:
         bounds = self.bounds[start : stop + 1]
         return Batches(self.samples[bounds[0] : bounds[-1]], bounds - bounds[0])
 
-    def _pieces(self) -> list["Batches"]:
+    def _pieces(self) -> list[Batches]:
         """Runs of batches that are small enough for their temporary arrays not to count."""
         return [self.part(start, start + 4096) for start in range(0, max(self.total, 1), 4096)]
 
@@ -51,7 +51,7 @@ class Batches(NamedTuple):
             [operation.reduceat(values[piece.samples], piece.bounds[:-1], dtype=np.int64) for piece in self._pieces()]
         )
 
-    def reordered(self, numbers: Integers) -> "Batches":
+    def reordered(self, numbers: Integers) -> Batches:
         sizes = self.sizes[numbers]
         result = Batches.of_sizes(np.empty(sizes.sum(), self.samples.dtype), sizes)
         done = 0

@@ -10,7 +10,7 @@ Rows that this leaves loose get a second try with first-fit-decreasing.
 import math
 from array import array
 from bisect import bisect_right
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
@@ -22,8 +22,6 @@ _AIM = 0.999  # of a row; the rest is the play that swaps need
 _SWAP_ROUNDS = 40
 _LOOSE = 0.002  # rows that leave more than this share free are worth a second try
 
-Count = TypeVar("Count", int, Integers)
-
 
 class Room(NamedTuple):
     """What a row may hold. Every sample fits a row by itself."""
@@ -32,10 +30,10 @@ class Room(NamedTuple):
     patches: int | None = None
     dummy: int = 0  # tokens that a row without patches must leave free; no medium has fewer
 
-    def spare(self, tokens: Count, patches: Count) -> Any:
+    def spare[Count: (int, Integers)](self, tokens: Count, patches: Count) -> Any:
         return self.tokens - tokens - self.dummy * (patches == 0)
 
-    def holds(self, tokens: Count, patches: Count) -> Any:
+    def holds[Count: (int, Integers)](self, tokens: Count, patches: Count) -> Any:
         return (self.spare(tokens, patches) >= 0) & (patches <= (self.patches or patches))
 
 
@@ -51,7 +49,7 @@ def spread(rows: Batches, count: int, costs: Costs, room: Room, random: RandomSt
     samples, bounds = rows if len(left) else even
     # Any part of a row is a valid row, so cutting always works.
     cuts = np.setdiff1d(np.arange(len(samples)), bounds)[::-1][: count + 1 - len(bounds)]
-    bounds = np.union1d(bounds, cuts)
+    bounds = np.sort(np.concatenate([bounds, cuts]))
     return Batches(samples, np.pad(bounds, (0, count + 1 - len(bounds)), "edge"))
 
 

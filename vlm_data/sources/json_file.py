@@ -60,7 +60,7 @@ class JsonFile:
         except PARSE_ERRORS as error:
             raise DataError(explain(error), origin) from None
 
-    def _find_records(self, data: mmap.mmap | bytes) -> "array[int]":
+    def _find_records(self, data: mmap.mmap | bytes) -> array[int]:
         if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             raise DataError(f"{self.name}: the file is UTF-16. Save it as UTF-8.")
         start = 3 if data[:3] == codecs.BOM_UTF8 else 0
@@ -99,7 +99,7 @@ class JsonFile:
             yield counted, len(item), line
 
 
-def _line_spans(data: mmap.mmap | bytes, start: int) -> "array[int]":
+def _line_spans(data: mmap.mmap | bytes, start: int) -> array[int]:
     content, spans, line = np.frombuffer(data, np.uint8), array("q"), 1
     for block in range(start, len(data), _BLOCK):
         ends = block + np.flatnonzero(content[block : block + _BLOCK] == ord("\n"))
@@ -109,7 +109,7 @@ def _line_spans(data: mmap.mmap | bytes, start: int) -> "array[int]":
         starts, start = starts[:-1], starts[-1]
         is_record = content[starts] > ord(" ")
         for number in np.flatnonzero(~is_record).tolist():
-            is_record[number] = bool(_VISIBLE.search(data, starts[number], ends[number]))
+            is_record[number] = bool(_VISIBLE.search(data, int(starts[number]), int(ends[number])))
         found = np.stack([starts, ends - starts, line + np.arange(len(ends))], axis=1, dtype=np.int64)
         spans.frombytes(found[is_record].tobytes())
         line += len(ends)

@@ -66,7 +66,7 @@ class TokenDataset(Dataset[Pair]):
         eos_token: str | int | None = None,
         score_once: bool = False,
         isolate_documents: bool = False,
-    ) -> "TokenDataset":
+    ) -> TokenDataset:
         """Tokenise text, JSONL or Parquet files into a memory-mapped token file, or open a token or `.bin` file.
 
         Args:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import msgspec
 import pyarrow
@@ -16,8 +16,6 @@ import pyarrow.parquet
 from vlm_data.errors import DataError, Origin
 from vlm_data.sources.json_file import MAX_RECORD_BYTES, PARSE_ERRORS, TOO_LARGE, JsonFile, explain
 from vlm_data.text.encoding import Document
-
-Text = TypeVar("Text")
 
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _JSON = (".jsonl", ".json", ".ndjson")
@@ -130,7 +128,7 @@ def _text_blocks(path: Path, stream: BinaryIO) -> Iterator[str]:
         yield text
 
 
-def _naming(path: Path, texts: Iterator[Text]) -> Iterator[Text]:
+def _naming[Text](path: Path, texts: Iterator[Text]) -> Iterator[Text]:
     try:
         yield from texts
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,7 @@ from vlm_data.errors import DataError
 from vlm_data.pool import one_ahead
 from vlm_data.tokenizer import Tokenizer
 
-Document: TypeAlias = str | Iterator[str]  # whole, or block by block
+type Document = str | Iterator[str]  # whole, or block by block
 
 MAX_UNCUT = 1 << 24  # characters
 

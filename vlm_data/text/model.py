@@ -16,7 +16,7 @@ class TextModel(NamedTuple):
     processor: Processor | None  # a vision model's text needs its positions and dummy media too
 
     @classmethod
-    def of(cls, given: Any, eos_token: str | int | None) -> "TextModel":
+    def of(cls, given: Any, eos_token: str | int | None) -> TextModel:
         tokenizer, processor = _load(given)
         if tokenizer is None:
             eos_id = None if eos_token is None or isinstance(eos_token, str) else int(eos_token)

@@ -80,7 +80,7 @@ class WindowSource:
         scored = [(1 + len(ids) - self.supervised(index), len(ids))]
         return Sample(Tokens(ids, scored, [], int(window[-1]), documents), [], origin)
 
-    def draft(self, indices: list[int]) -> "WindowDraft":
+    def draft(self, indices: list[int]) -> WindowDraft:
         numbers = self._number(indices)
         return WindowDraft(*self._windows.take(numbers), self._windows.seen, numbers, self._file, self._name)
 

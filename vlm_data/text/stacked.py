@@ -3,7 +3,7 @@
 from collections import UserList
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.utils.data import default_collate
@@ -11,7 +11,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from vlm_data.schedule.arrays import Integers
 
-Pair: TypeAlias = tuple[torch.Tensor, torch.Tensor]
+type Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class _Row(tuple[torch.Tensor, torch.Tensor]):
@@ -34,7 +34,7 @@ class Stacked(UserList[Pair]):
     def data(self) -> list[Pair]:  # type: ignore[override]
         return list(zip(*map(torch.from_numpy, self.arrays), strict=True))
 
-    def __copy__(self) -> "Stacked":
+    def __copy__(self) -> Stacked:
         return Stacked(self.data)
 
     def __getitem__(self, index: Any) -> Any:

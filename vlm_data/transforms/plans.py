@@ -1,7 +1,7 @@
 """Plans are binding: the decoder delivers exactly what they say, so placeholders always match features."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ class ImagePlan(NamedTuple):
         return 1
 
     @property
-    def step(self) -> "ImagePlan":
+    def step(self) -> ImagePlan:
         return self
 
     @property
@@ -69,4 +69,4 @@ class VideoPlan:
         return np.array(self.text, np.int32).repeat(repeats)
 
 
-MediaPlan: TypeAlias = ImagePlan | VideoPlan
+type MediaPlan = ImagePlan | VideoPlan

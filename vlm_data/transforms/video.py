@@ -40,8 +40,8 @@ class MediaTransform(ImageTransform):
         if isinstance(self.fps, bool) or not isinstance(self.fps, Real) or not 0 < float(self.fps) < math.inf:
             raise ValueError(f"fps must be a positive number, not {self.fps!r}.")
         object.__setattr__(self, "fps", float(self.fps))  # 2 and 2.0 must name the same cost table
-        if self.video_backend not in get_args(Backend):
-            raise ValueError(f"video_backend must be one of {get_args(Backend)}, not {self.video_backend!r}.")
+        if self.video_backend not in get_args(Backend.__value__):
+            raise ValueError(f"video_backend must be one of {get_args(Backend.__value__)}, not {self.video_backend!r}.")
         if self.video_backend == "decord" and find_spec("decord") is None:
             raise ImportError('video_backend="decord" needs the decord extra: pip install ".[decord]" in a clone.')
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from vlm_data.media.locate import REFERENCES, locate
 from vlm_data.media.video.frame_list import FrameList, frames_in
 from vlm_data.media.video.timeline import Timeline
 
-VideoInput: TypeAlias = str | os.PathLike[str] | bytes | Sequence[ImageInput] | NDArray[Any] | torch.Tensor
-Backend: TypeAlias = Literal["pyav", "decord"]
+type VideoInput = str | os.PathLike[str] | bytes | Sequence[ImageInput] | NDArray[Any] | torch.Tensor
+type Backend = Literal["pyav", "decord"]
 
 
 class ProbedVideo(Protocol):

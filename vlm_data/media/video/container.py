@@ -106,7 +106,7 @@ class Container:
         source = self.content if isinstance(self.content, Path) else io.BytesIO(self.content)
         try:
             return av.open(source, "r", options=_OPTIONS | options)
-        except (ValueError, EOFError):
+        except ValueError, EOFError:
             raise DataError(f"it is truncated, or not a video in a known container ({_KNOWN}).") from None
 
     def _read(self) -> Iterator[tuple[int, Packet]]:

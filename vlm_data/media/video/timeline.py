@@ -28,7 +28,7 @@ class Timeline:
     reach: float | None = None  # at a variable rate, the time of the last place
 
     @classmethod
-    def of(cls, times: Seconds, ends: float, rates: Iterable[float], start: float, end: float) -> "Timeline":
+    def of(cls, times: Seconds, ends: float, rates: Iterable[float], start: float, end: float) -> Timeline:
         """`times` rise, and the last frame is shown until `ends`. `rates` are those that the source claims."""
         for rate in rates:
             slots = np.rint(times * rate)

@@ -20,7 +20,7 @@ import vlm_data as vd
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True, help="a hub id or a folder")
-    parser.add_argument("--data", required=True, help="a JSON or JSONL file of conversations")
+    parser.add_argument("--data", required=True, help="a file of conversations")
     parser.add_argument("--output", required=True, type=Path, help="a new folder for the quantised model")
     parser.add_argument("--max-length", type=int, default=8192)
     parser.add_argument("--bits", type=int, default=4, choices=[2, 3, 4, 8])

@@ -18,7 +18,7 @@ from vlm_data.demo import demo_data, demo_model
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a hub id or a folder (default: a tiny Qwen2.5-VL)")
-    parser.add_argument("--data", help="a JSON or JSONL file of conversations (default: drawn shapes)")
+    parser.add_argument("--data", help="a file of conversations (default: drawn shapes)")
     parser.add_argument("--output", help="a folder for checkpoints")
     parser.add_argument("--resume", help="a checkpoint's folder")
     parser.add_argument("--max-tokens", type=int, default=2048)

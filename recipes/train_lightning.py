@@ -37,7 +37,7 @@ class FineTuner(lightning.LightningModule):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a hub id or a folder (default: a tiny InternVL)")
-    parser.add_argument("--data", help="a JSON or JSONL file of conversations (default: drawn shapes)")
+    parser.add_argument("--data", help="a file of conversations (default: drawn shapes)")
     parser.add_argument("--output", default="output", help="a folder for logs and checkpoints")
     parser.add_argument("--resume", help="a checkpoint file")
     parser.add_argument("--devices", default="auto", help="on each node")

@@ -13,7 +13,7 @@ SMALL_TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2
 
 def processor_for(name, **settings):
     """The one that goes with `tiny_model(name)`."""
-    return ours(abridged(name), **settings)
+    return ours(name if name == "internvl2-original" else abridged(name), **settings)  # that has no such model
 
 
 @cache

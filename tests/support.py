@@ -5,6 +5,7 @@ import random
 import shutil
 from functools import cache
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoProcessor
 
 import vlm_data as vd
+from vlm_data.files import cache_folder
+from vlm_data.sources import open_records
 
 QWEN_VL = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
 HF_VISION = [*QWEN_VL, "internvl3-hf"]
@@ -96,6 +99,21 @@ def sample_of(processor, messages, **options):
 
 def text_of(processor, ids):
     return processor.decode(ids, skip_special_tokens=False)
+
+
+def trained(processor, sample):
+    """The text of each run of labels."""
+    runs = groupby(sample.labels.tolist(), lambda label: label != vd.IGNORE_INDEX)
+    return [text_of(processor, list(run)) for is_trained, run in runs if is_trained]
+
+
+def records_of(data):
+    return open_records(data, cache_folder(None))
+
+
+def read_all(data):
+    records = records_of(data)
+    return [records[index].fields for index in range(len(records))]
 
 
 def write_jsonl(path, records):

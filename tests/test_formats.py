@@ -6,7 +6,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same_batch, asset, chat, encoded, noise, ours, text_of, turn
+from support import assert_same_batch, chat, encoded, noise, ours, text_of, trained, turn
 
 import vlm_data as vd
 
@@ -44,6 +44,15 @@ def pictures(tmp_path):
         with_part({"type": "image", "url": "file://./a.png"}),
         with_part({"type": "image", "path": "file://in dir/100%25.png"}),
         with_part({"image": "a.png"}),
+        with_part({"type": "image_url", "value": "a.png"}),
+        with_part({"type": "image", "source": {"type": "base64", "data": DATA_URL.partition(",")[2]}}),
+        llava("<img>a.png</img>Q"),
+        {"query": "<img>in dir\\100%25.png</img>Q", "response": "A", "history": []},
+        {"instruction": "<image>Q", "input": "", "output": "A", "images": ["a.png"], "text": "As one string."},
+        {"Question ": "Q", "ANSWER": "A", "Image": "a.png", "system": None},
+        {"prompt": "Q", "completion": "A", "images": '["a.png"]'},
+        {"prompt": [turn("user", {"type": "image"}, "Q")], "completion": [turn("assistant", "A")], "image": "a.png"},
+        {"texts": [{"user": "Q", "assistant": "A", "source": "notes"}], "images": ["a.png"]},
         with_part({"type": "image_url", "image_url": "a.png"}),
         with_part({"type": "image_url", "image_url": {"url": DATA_URL, "detail": "auto"}}),
         {"messages": chat(({"image": "a.png"}, {"type": "text", "text": "Q", "image": None}), "A")},
@@ -92,31 +101,40 @@ def test_a_system_field_becomes_the_first_turn(tiny, from_file):
         (llava("<image>", images=["a.png"] * 2), 'the text has 1 <image> tag but "images" lists 2 files'),
         (with_part({"type": "image"}), 'has 1 image part but "images" lists 0 files'),
         (with_part({"image": "a.png"}, images=["b.png"]), "name their own images"),
-        ({"messages": chat("Draw.", "<image>"), "image": "a.png"}, "have no place"),
+        ({"messages": chat("Draw.", "<image>"), "image": "a.png"}, "an answer holds an image"),
         (llava("Q", image="absent.png"), "absent.png does not exist"),
         (llava("Q", image="s3://key:secret@bucket/a.png"), "cannot read s3://bucket/a.png"),
         (llava("Q", image="data:image/png;base64,A"), "not valid base64"),
         (llava("Q", image="a.png", images=["b.png"]), 'both "images" and "image"'),
-        (llava("Q", audio="a.wav"), '"audio" is not supported'),
+        (llava("Q", audio="a.wav"), "it has audio"),
         (llava("Q", video="a.mp4"), "a.mp4 does not exist"),
         (llava("Q", video_path="a.mp4"), 'Rename it "videos"'),
         (llava("<video><video>", video="a.mp4"), '2 <video> tags but "videos" lists 1 file. Add the file or remove a'),
-        (llava("Q", tools=[{"name": "f"}]), '"tools" is not supported'),
-        (llava("Q", rejected_response="B"), '"rejected_response" is not supported'),
+        (llava("Q", rejected_response="B"), "PreferenceDataset"),
+        (llava("Q", label="FALSE"), "unwanted answer"),
         (llava("<image>Q", image_path="a.png"), '"image_path" is not read'),
-        (llava("Q", system_prompt="Rules."), '"system_prompt" is not read'),
-        (llava("Q", history=[["Q", "A"]]), '"history" is not supported'),
+        (llava("Q", history=[["Q", "A"]]), 'both "history" and a list'),
         (llava("Q", image="QUJD" * 2000), "too long for a path"),
         (llava("Q", image="file://" + "a%20" * 200), "cannot read"),
         (with_part({"type": "image", "image": "a.png", "text": "Lost?"}), 'both "text" and "image"'),
         (with_part({"type": "text", "image": "a.png"}), 'a text part holds "image"'),
-        ({"messages": [{**turn("user", "Q"), "image_url": "a.png"}]}, '"image_url" is not supported'),
+        ({"messages": [{**turn("user", "Q"), "image_url": "a.png"}]}, '"image_url" is not read on a turn'),
         (llava(None), 'turn 1: it has no "content"'),
         (llava(5), "turn 1: content must be text"),
-        (with_part({"type": "audio", "audio": "a.wav"}), "type 'audio' is not supported"),
-        ({"messages": [turn("user", "Q"), {**turn("assistant", "A"), "weight": 0}]}, 'turn 2: "weight": 0'),
-        ({"messages": [turn("user", "Q"), {**turn("assistant", "A"), "reasoning_content": "R"}]}, "reasoning_content"),
-        ({"messages": [turn("tool", "Q")]}, "is 'tool'"),
+        (with_part({"type": "audio", "audio": "a.wav"}), "it has audio"),
+        ({"messages": [turn("user", "Q"), {**turn("assistant", "A"), "weight": -1}]}, 'turn 2: "weight" must be'),
+        ({"messages": [turn("narrator", "Q")]}, "is 'narrator'"),
+        ({"messages": "Q and A"}, "not valid JSON"),
+        ({"messages": chat("Q", "A") * 5001}, "10,002 turns, over the limit"),
+        (llava("Q", images=["a.png"] * 2049), "2,049 images and videos, over the limit"),
+        (llava("x" * (2**24 + 1)), "characters or more, over the limit"),
+        ({"Frage": "Q", "answer": "A"}, "an answer but no question"),
+        ({"question": "Q", "choices": ["A", "B"], "answer": "A"}, 'where "choices" goes'),
+        ({"question": "Q", "answer": "A", "solution": "B"}, 'both "answer" and "solution"'),
+        ({"query": "Q", "response": ["A", "B"]}, "a list of 2 texts"),
+        ({"text": "Dull.", "label": 0}, 'class "label"'),
+        ({"text": " ", "image": "a.png"}, "no text"),
+        ({"q": "Q", "a": "A"}, "no known format"),
         ({"messages": chat("Q", ({"image": "a.png"}, "A"))}, "an answer holds an image"),
         ({"messages": chat("Q")}, "no assistant turn"),
         ({"question": "Q"}, "Its keys are ['question']"),
@@ -131,48 +149,105 @@ def test_a_bad_record_names_file_line_and_cause(tmp_path, from_file, record, cau
     assert cause in str(caught.value)
 
 
-keys = st.sampled_from(["role", "content", "type", "text", "image", "images", "image_url", "url", "detail", "weight"])
-leaves = st.sampled_from([None, True, 0, 1.5, float("inf"), "", "user", "assistant", "text", "image", "<image>", "\0"])
+texts = st.text("ab \né<>{}[]\"'", max_size=6).map("x{}".format)
+
+
+@given(st.none() | texts, st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
+def test_every_text_format_gives_the_sample_of_its_messages(tiny, system, exchanges):
+    *history, (question, answer) = exchanges
+    messages = chat(*(text for exchange in exchanges for text in exchange))
+    names = {"user": "Human", "assistant": "GPT"}
+    records = [
+        {"conversations": [{"from": names[message["role"]], "value": message["content"]} for message in messages]},
+        {"conversation": [{"human": human, "assistant": assistant} for human, assistant in exchanges]},
+        {"conversation": messages},
+        {"messages": json.dumps(messages)},
+        {"instruction": question, "output": answer, "history": history},
+        {"query": question, "response": answer, "history": json.dumps(history)},
+    ]
+    expected = tiny([turn("system", system)] * bool(system) + messages)
+    for sample in vd.ConversationDataset([{**record, "system": system} for record in records], tiny):
+        assert_same_batch(vd.Collator(tiny)([sample]), expected)
+
+
+@given(st.lists(st.lists(texts, min_size=1, max_size=3), min_size=1, max_size=3), st.sampled_from(["<image>", "<img>"]))
+def test_tags_anywhere_in_the_questions_equal_typed_parts(tiny, from_file, questions, tag):
+    written, part = "<img>a.png</img>" if tag == "<img>" else tag, {"type": "image", "image": "a.png"}
+    tagged = chat(*(text for pieces in questions for text in (written.join(pieces), "A")))
+    typed = chat(*(t for pieces in questions for t in (tuple(p for piece in pieces for p in (part, piece))[1:], "A")))
+    images = ["a.png"] * (sum(map(len, questions)) - len(questions)) * (tag == "<image>")
+    first, second = from_file({"conversations": tagged, "images": images}, {"messages": typed})
+    assert first.input_ids.tolist() == second.input_ids.tolist()
+
+
+def test_alpacas_input_follows_its_instruction_and_a_prompts_answers_are_not_trained(tiny, from_file):
+    alpaca, completion = from_file(
+        {"instruction": "Add.", "input": "1, 2", "output": "3", "history": [["Hi", "Hello"]]},
+        {"prompt": chat("Hi", "Hello", "Add.\n1, 2"), "completion": "3"},
+    )
+    assert alpaca.input_ids.tolist() == completion.input_ids.tolist()
+    assert trained(tiny, alpaca) == ["Hello<|im_end|>", *trained(tiny, completion)]
+
+
+def test_an_img_tag_stays_text_in_html_and_in_messages(tiny, from_file):
+    samples = from_file(llava("Is <img>alt</img> valid?"), {"messages": chat("<img>a.png</img>", "A")})
+    assert [(sample.media, "</img>" in text_of(tiny, sample.input_ids)) for sample in samples] == [([], True)] * 2
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda record: chat(record["q"], record["a"]),
+        lambda record: chat(({"type": "image"}, record.pop("q")), record["a"]),
+        lambda record: chat((record["image"], record["q"]), record["a"]),
+        lambda record: {"query": record["q"], "response": record["a"], "image": record["image"]},
+    ],
+)
+def test_a_users_function_reads_any_record(tiny, convert):
+    dataset = vd.ConversationDataset([{"q": "Q", "a": "A", "image": PICTURE}, {"a": "A"}], tiny, convert=convert)
+    for _ in range(2):
+        assert_same_batch(vd.Collator(tiny)([dataset[0]]), tiny(chat((PICTURE, "Q"), "A")))
+    with pytest.raises(vd.DataError, match=r"data\[1\]: convert raised KeyError"):
+        dataset[1]
+
+
+def test_another_function_has_another_cost_table_and_state(tiny):
+    def loader(convert):
+        return vd.Loader(vd.ConversationDataset([{"a": "A"}] * 8, tiny, convert=convert), max_tokens=128, num_workers=0)
+
+    short, long = loader(lambda record: chat("Q", record["a"])), loader(lambda record: chat("Q", record["a"] * 40))
+    assert len(short) < len(long)
+    loader(lambda renamed: chat("Q", renamed["a"])).load_state_dict(short.state_dict())
+    with pytest.raises(ValueError, match="data is"):
+        long.load_state_dict(short.state_dict())
+
+
+words = "role from content value type text image images image_url url detail weight loss_scale tool_calls function name"
+words += " arguments reasoning_content box point ref bbox label image_id tool_call_id source human assistant"
+keys = st.sampled_from(words.split())
+kinds = ["text", "image", "box", "ref", "tool_use", "tool_result", "reasoning", "<image>", "<bbox>", "<img>a.png</img>"]
+roles = ["user", "assistant", "system", "tool", "tool_call"]
+leaves = st.sampled_from([None, True, 0, 1.5, float("inf"), "", "\0", "[1]", '{"name": "f"}', *kinds, *roles])
 values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3))
-turns = st.fixed_dictionaries(
-    {"role": st.sampled_from(["user", "assistant"]), "content": values}, optional={"weight": values}
+turns = st.builds(
+    lambda role, content, rest: rest | {"role": role, "content": content},
+    *(st.sampled_from(roles), leaves | values, st.dictionaries(keys, values, max_size=1)),
+)
+fields = "images videos system tools objects history chat_template_kwargs label weight chosen rejected rejected_images"
+fields += " messages conversations texts instruction input output prompt completion text"
+records = st.builds(
+    lambda messages, rest: messages | rest,
+    st.fixed_dictionaries({}, optional={"messages": st.lists(turns, max_size=4)}),
+    st.dictionaries(st.sampled_from(fields.split()), leaves | values | st.lists(turns, max_size=2), max_size=3),
 )
 
 
-@settings(max_examples=500)
-@given(st.fixed_dictionaries({"messages": st.lists(turns | values)}, optional={"images": values, "system": values}))
-def test_any_json_gives_a_trainable_sample_or_a_data_error(tiny, record):
+@settings(max_examples=300)
+@given(records, st.sampled_from([vd.ConversationDataset, vd.PreferenceDataset]))
+def test_any_json_gives_a_trainable_sample_or_a_data_error(tiny, record, kind):
     try:
-        sample = vd.ConversationDataset([record], tiny)[0]
+        sample = kind([record], tiny)[0]
     except vd.DataError as error:
         assert str(error).startswith("record data[0]: ")
     else:
         assert (sample.labels != vd.IGNORE_INDEX).any()
-
-
-@pytest.mark.parametrize(
-    ("file", "media_root", "records", "images"),
-    [
-        ("llava/llava_bench_coco_conversations.json", "llava/images", 30, 30),
-        ("internvl/llava_bench_coco.jsonl", "llava/images", 30, 30),
-        ("llama_factory/mllm_demo.json", "llama_factory", 6, 8),
-        ("qwen_vl_finetune/demo/single_images.json", "qwen_vl_finetune", 3, 3),
-        ("llama_factory/mllm_video_demo.json", "llama_factory", 3, 3),
-        ("sharegpt/dummy_conversation.json", ".", 300, 0),
-        ("openai/gsm8k_chat.jsonl", ".", 50, 0),
-        ("ms_swift/conversations.jsonl", ".", 3, 0),
-    ],
-)
-def test_real_files_load_whole(file, media_root, records, images):
-
-    folder, processor = asset("data/conversations"), ours("qwen2.5-vl")
-    text = (folder / file).read_text("utf-8")
-    expected = json.loads(text) if file.endswith(".json") else [json.loads(line) for line in text.splitlines()]
-    samples = list(vd.ConversationDataset(folder / file, processor, media_root=folder / media_root))
-    assert (len(samples), sum(len(sample.media) for sample in samples)) == (records, images)
-    for sample, record in zip(samples, expected, strict=True):
-        turns = [
-            (t.get("role", t.get("from")), t.get("content", t.get("value")))
-            for t in record.get("messages") or record["conversations"]
-        ]
-        assert processor.decode(sample.labels) == "".join(text for role, text in turns if role in ("assistant", "gpt"))

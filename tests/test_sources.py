@@ -1,24 +1,24 @@
-"""JSON and JSONL files, as people save them."""
+"""JSON, JSONL and CSV files, plain and compressed, as people save them."""
 
+import csv
+import gzip
+import io
 import json
 import pickle
 import tracemalloc
+from compression import zstd
 
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import chat, write_jsonl
+from support import assert_same_batch, chat, noise, read_all, records_of, write_jsonl
 
 import vlm_data as vd
-from vlm_data.sources import json_file, open_records
+from vlm_data.sources import data_file, json_file, text_file
 
 RECORDS = [{"messages": chat("Q", answer)} for answer in ("é", "two\u2028lines", '"],{')]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
-
-
-def read_all(path):
-    records = open_records(path)
-    return [records[index].fields for index in range(len(records))]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -56,7 +56,7 @@ def test_one_indented_object_is_one_record(tmp_path):
         (b'[\n{"a": 1},\n{"a"', r"data\.json:3: not valid JSON.*truncated"),
         (b'{\n "a": 1\n}\n{\n "a": 1\n}', r"data\.json:4: .*one record to a line"),
         (b'{"a": 1}\n{"a": "caf\xe9"}', r"data\.json:2: .*not UTF-8"),
-        (b'{"a": ' + b"[" * 100_000, r"data\.json:1: .*nested too deeply"),
+        (b'{"a": ' + b"[" * 5_000_000, r"data\.json:1: .*nested too deeply"),
         ('{"a": 1}'.encode("utf-16"), "UTF-16"),
         (b"question,answer", "not JSON or JSONL"),
         (b"", "no records"),
@@ -81,27 +81,130 @@ def test_folders_globs_and_lists_join_files_in_order(tmp_path):
     for data in (tmp_path, str(tmp_path / "part*.jsonl"), paths, RECORDS):
         assert read_all(data) == RECORDS
     with pytest.raises(vd.DataError, match="no such file"):
-        open_records(tmp_path / "absent.jsonl")
+        records_of(tmp_path / "absent.jsonl")
 
 
 def test_a_file_rewritten_during_a_run_is_noticed(tmp_path):
-    records = open_records(write_jsonl(tmp_path / "data.jsonl", RECORDS))
+    records = records_of(write_jsonl(tmp_path / "data.jsonl", RECORDS))
     write_jsonl(tmp_path / "data.jsonl", RECORDS[1:])
     with pytest.raises(vd.DataError, match="changed"):
         records[0]
 
 
 def test_a_record_over_the_limit_is_not_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_file, "MAX_RECORD_BYTES", 10)
+    monkeypatch.setattr(text_file, "MAX_RECORD_BYTES", 10)
     with pytest.raises(vd.DataError, match="over the limit"):
         read_all(write_jsonl(tmp_path / "data.jsonl", RECORDS))
 
 
 def test_jsonl_is_indexed_not_loaded(tmp_path):
-    path = write_jsonl(tmp_path / "data.jsonl", [{"text": "x" * 1000}] * 20_000)
+    path = write_jsonl(tmp_path / "data.jsonl", [{"text": "x" * 200}] * 100_000)
     tracemalloc.start()
-    records = open_records(path)
+    records = records_of(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40 * len(records)
-    assert pickle.loads(pickle.dumps(records))[19_999].origin.line == 20_000
+    assert pickle.loads(pickle.dumps(records))[99_999].origin.line == 100_000
+
+
+@pytest.mark.parametrize(("ending", "compress"), [(".gz", gzip.compress), (".zst", zstd.compress)])
+def test_compressed_files_are_read_in_any_order(tmp_path, ending, compress):
+    (lines := tmp_path / f"a.jsonl{ending}").write_bytes(b"".join(compress(f"{line}\n".encode()) for line in LINES))
+    (array := tmp_path / f"b.json{ending}").write_bytes(compress(json.dumps(RECORDS).encode("utf-8-sig")))
+    (table := tmp_path / f"c.csv{ending}").write_bytes(compress(b"text\nHello"))
+    assert read_all([lines, array, table]) == [*RECORDS, *RECORDS, {"text": "Hello"}]
+    assert records_of(lines)[2].origin[:3] == (str(lines), 2, 3)
+    lines.write_bytes(lines.read_bytes()[:-9])
+    with pytest.raises(vd.DataError, match=r"a\.jsonl\.\w+: the file cannot be unpacked"):
+        records_of(lines)
+    assert len(list(tmp_path.glob("cache/files/*/*.plain"))) == 2  # neither the old version nor half of the new
+
+
+def test_a_file_that_unpacks_without_end_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_file, "ALWAYS_UNPACKED", 1 << 20)
+    (tmp_path / "a.jsonl.zst").write_bytes(zstd.compress(bytes(50 << 20)))
+    with pytest.raises(vd.DataError, match="over 500 times its size"):
+        records_of(tmp_path / "a.jsonl.zst")
+
+
+def test_a_large_file_is_scanned_once_and_again_after_an_edit(tmp_path, monkeypatch):
+    monkeypatch.setattr(data_file, "_WORTH_CACHING", 0)
+    digest = records_of(path := write_jsonl(tmp_path / "data.jsonl", RECORDS)).digest()
+    with monkeypatch.context() as without_scanning:
+        without_scanning.delattr(json_file, "_line_spans")
+        without_scanning.delattr(data_file, "hashlib")
+        assert (read_all(path), records_of(path).digest()) == (RECORDS, digest)
+    write_jsonl(path, RECORDS[::-1])
+    assert read_all(path) == RECORDS[::-1] and records_of(path).digest() != digest
+
+
+def test_only_a_file_that_must_be_unpacked_needs_a_cache(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(data_file, "_WORTH_CACHING", 0)
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    assert vd.ConversationDataset(path, tiny, cache_dir=path).identity["records"] == 3
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(OSError, match="give another cache_dir"):
+        vd.ConversationDataset(tmp_path / "a.jsonl.gz", tiny, cache_dir=path)
+    with pytest.raises(vd.DataError, match=r"several kinds, such as a\.jsonl and a\.jsonl\.gz"):
+        records_of(tmp_path)
+
+
+cells = st.text(st.sampled_from('ab é,;\t"\n'), max_size=8)
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"query": cells.map("Q{}".format), "response": cells}), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_any_table_that_the_csv_module_writes_comes_back(tmp_path, rows, delimiter, newline, quoting):
+    writer = csv.DictWriter(text := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n", quoting=quoting)
+    writer.writeheader()
+    lines = []
+    for row in rows:
+        text.write(f"\n{delimiter}\n")
+        lines.append(text.getvalue().count("\n") + 1)
+        writer.writerow(row)
+    (path := tmp_path / "data.csv").write_text(text.getvalue(), "utf-8-sig", newline=newline)
+    assert read_all(path) == [{key: cell for key, cell in row.items() if cell} for row in rows]
+    assert [records_of(path)[index].origin.line for index in range(len(rows))] == lines
+
+
+def test_cells_stay_text_whatever_they_look_like(tmp_path):
+    long = "x" * 200_000
+    (tmp_path / "a.csv").write_text(f'sep=;\n query ;response;\n007;NA;\na 5" disk;=1+1;\n3.10;{long};')
+    cells = [["007", "NA"], ['a 5" disk', "=1+1"], ["3.10", long]]
+    assert read_all(tmp_path / "a.csv") == [dict(zip(["query", "response"], row, strict=True)) for row in cells]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'a,b\n"1\n2",3\n4,5,6', r"a\.csv:4 .*3 cells and the header 2"),
+        (b"a,b\n1", r"a\.csv:2 .*1 cells"),
+        (b"My table\na,b\n1,2", "header must be the first row"),
+        (b'a,b\n1,2\n3,"4\n5,6', r"a\.csv:3 .*not valid CSV"),
+        (b'a,b\n1,"Hi," she said', r"a\.csv:2 .*not valid CSV"),
+        (b"a,b\n1,caf\xe9", r"a\.csv:2 .*not UTF-8"),
+        (b"\na,a\n1,2", r"a\.csv:2: .*'a' twice"),
+        (b"a,b\n,\n", "no records"),
+    ],
+)
+def test_a_broken_table_names_line_and_cause(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(vd.DataError, match=message):
+        read_all(tmp_path / "a.csv")
+
+
+def test_lists_that_pandas_wrote_into_cells_are_lists(tmp_path, tiny):
+    noise(56, 56).save(tmp_path / "it's.png")
+    records = [{"Messages": chat("<image>Q", 'It\'s "A"\n.'), "images": ["it's.png"]}, {"Messages": chat("Q", "A")}]
+    pandas.DataFrame(records).to_csv(tmp_path / "a.csv")
+    in_memory = pandas.DataFrame(records).to_dict("records")  # with NaN for the missing list
+    batches = [
+        vd.Collator(tiny)(list(vd.ConversationDataset(data, tiny, media_root=tmp_path)))
+        for data in (records, tmp_path / "a.csv", in_memory)
+    ]
+    for batch in batches[1:]:
+        assert_same_batch(batch, batches[0])

@@ -15,13 +15,17 @@ if TYPE_CHECKING:
     from vlm_data.batch import IGNORE_INDEX as IGNORE_INDEX
     from vlm_data.batch import Batch as Batch
     from vlm_data.calibration import calibration_set as calibration_set
+    from vlm_data.catalogs import from_dataset_info as from_dataset_info
+    from vlm_data.catalogs import from_internvl_meta as from_internvl_meta
     from vlm_data.collate import Collator as Collator
     from vlm_data.datasets import ConversationDataset as ConversationDataset
     from vlm_data.errors import DataError as DataError
     from vlm_data.loader import Loader as Loader
     from vlm_data.loss import batch_loss as batch_loss
+    from vlm_data.loss import preference_logprobs as preference_logprobs
     from vlm_data.loss import token_losses as token_losses
     from vlm_data.mixture import Mixture as Mixture
+    from vlm_data.preference import PreferenceDataset as PreferenceDataset
     from vlm_data.processor import Processor as Processor
     from vlm_data.sample import Sample as Sample
     from vlm_data.text.dataset import TokenDataset as TokenDataset
@@ -39,6 +43,7 @@ _MODULES = {
     "InternVLTiling": "transforms.internvl",
     "Loader": "loader",
     "Mixture": "mixture",
+    "PreferenceDataset": "preference",
     "Processor": "processor",
     "Qwen3Patchify": "transforms.qwen",
     "QwenPatchify": "transforms.qwen",
@@ -46,6 +51,9 @@ _MODULES = {
     "TokenDataset": "text.dataset",
     "batch_loss": "loss",
     "calibration_set": "calibration",
+    "from_dataset_info": "catalogs",
+    "from_internvl_meta": "catalogs",
+    "preference_logprobs": "loss",
     "token_losses": "loss",
 }
 __all__ = list(_MODULES)

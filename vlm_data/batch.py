@@ -21,9 +21,13 @@ class Batch(dict[str, Any]):
         fitted: how many samples were "shrunk", "shortened" or "truncated" to fit.
         skipped: the error of each sample that `on_error="skip"` left out.
         supervised: how many of its tokens count in the loss.
+        num_items: what its own loss is a mean over: those tokens, or with weighting or pairs, its samples' counts.
         num_items_in_batch: from a `Loader`, what the summed loss is divided by. A key too, if the model takes it.
         shift_labels: the targets, in batches with windows of text. A key too, if the model takes it.
         ends_window: from a `Loader`, whether the optimizer steps after this batch.
+        labels: no key but an attribute, where the model's own loss would be wrong: with weights or preferences.
+        loss_weights: with `loss_weighting`, the weight of each place of `token_losses`.
+        chosen: from a `PreferenceDataset`, whether each of `origins` is a chosen answer.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,7 +37,10 @@ class Batch(dict[str, Any]):
         self.skipped: list[DataError] = []
         self.supervised = 0
         self.num_items_in_batch: float | None = None
+        self.num_items: float = 0
         self.ends_window = True
+        self.loss_weights: torch.Tensor | None = None
+        self.chosen: list[bool] | None = None
         # Trainers cast a batch by making another from its items. The ids are the same tensor in both.
         if isinstance(ids := self.get("input_ids"), torch.Tensor):
             vars(self).update(_attributes_by_ids.get(ids, ()))

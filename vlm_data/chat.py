@@ -4,20 +4,20 @@ Users' text is escaped first, so every header and end-of-turn token in the rende
 chat is then cut at those end-of-turn tokens, and the pieces that hold a header are the answers.
 """
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from vlm_data.conversation import Conversation, MediaPart, Turn
-from vlm_data.errors import DataError, require_unicode
+from vlm_data.conversation import Conversation, Kind, MediaPart, Turn
+from vlm_data.errors import DataError
 from vlm_data.escape import ChatTokenizer, Escaper
+from vlm_data.messages import MessageWriter, check_nothing_dropped, require_short
 from vlm_data.qwen_chatml import SEAM, QwenChatML, with_turn_marks
 from vlm_data.template import Message, Template
 
-_THINK_TAG = re.compile("</?think>")
-
 # Replacements, made in order, from what a template writes for media to what the model reads around one placeholder.
 type Markup = tuple[tuple[str, str], ...]
+type Weighted = tuple[int, int, float]  # start, end and weight
 
 
 class EncodedChat(NamedTuple):
@@ -26,10 +26,17 @@ class EncodedChat(NamedTuple):
     ids: list[int]
     answers: list[tuple[int, int]]  # start and end in `ids`
     media_slots: list[int]
+    weights: Sequence[Weighted] = ()  # the stretches of `answers` whose weight is not 1
+    endings: Sequence[int] = ()  # where it may be cut short: after each trained answer
+    closing_ids: Sequence[int] = ()  # what then follows
 
-    def cut(self, length: int) -> EncodedChat:
-        answers = [(start, min(end, length)) for start, end in self.answers if start < length]
-        return EncodedChat(self.ids[:length], answers, [slot for slot in self.media_slots if slot < length])
+    def cut(self, length: int, closed: bool = False) -> EncodedChat:
+        return EncodedChat(
+            [*self.ids[:length], *(self.closing_ids if closed else ())],
+            [(start, min(end, length)) for start, end in self.answers if start < length],
+            [slot for slot in self.media_slots if slot < length],
+            [(start, min(end, length), weight) for start, end, weight in self.weights if start < length],
+        )
 
 
 class ChatEncoder:
@@ -39,61 +46,105 @@ class ChatEncoder:
         source: str,
         variables: Mapping[str, Any],
         placeholder_ids: Collection[int],
+        media_text: Mapping[Kind, str],
         markup: Markup,
         chatml: QwenChatML | None,
     ) -> None:
+        """`media_text` stands for an image or video in a document, which has no template to write that."""
         self._tokenizer, self._chatml = tokenizer, chatml
         self._template = Template(source, {**tokenizer.template_variables, **variables}, tokenizer.control_tokens)
-        self._escape = Escaper([*tokenizer.control_tokens, self._template.header, SEAM, *(old for old, _ in markup)])
-        self._placeholder_ids, self.markup = placeholder_ids, markup
-        self.closing_ids = tokenizer.encode(self._template.end_of_turn + self._template.closing)[1:]
+        escape = Escaper([*tokenizer.control_tokens, self._template.header, SEAM, *(old for old, _ in markup)])
+        self._writer = MessageWriter(self._template, escape)
+        self._placeholder_ids, self._media_text, self.markup = placeholder_ids, media_text, markup
+        self._closing_ids = tokenizer.encode(self._template.end_of_turn + self._template.closing)[1:]
         self._last_prompt: tuple[str, list[int]] = ("", [])
 
     def encode_for_training(self, conversation: Conversation) -> EncodedChat:
-        """Each answer reads as it did when it was the last turn, which is how the model will be asked for it."""
-        template, end = self._template, self._template.end_of_turn
-        messages = self._messages(conversation)
-        pieces = self._render(messages, False).split(end)
-        answers = [message for message in messages if message["role"] == "assistant"]
+        """Each trained answer reads as it did when it was the last turn, which is how it will be asked for."""
+        if conversation.turns[0].role == "document":
+            return self._encode_document(conversation)
+        template, turns, messages, tools = self._prepare(conversation)
+        end, trained = template.end_of_turn, [turn.is_trained for turn in turns]
+        pieces = self._marked_up(template.render(messages, False, tools=tools)).split(end)
+        places = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
         numbers = [number for number, piece in enumerate(pieces[:-1]) if template.header in piece]
-        if len(numbers) != len(answers):
-            raise DataError(f"the chat template wrote {len(numbers)} of the {len(answers)} answers.")
+        if len(numbers) != len(places):
+            raise DataError(f"the chat template wrote {len(numbers)} of the {len(places)} answers.")
+        answers = [(number, place) for number, place in zip(numbers, places, strict=True) if trained[place]]
         if template.rewrites_answers:
-            system = messages[:1] if messages[0]["role"] == "system" else []
-            for number, answer in zip(numbers, answers, strict=True):
-                if answer is not messages[-1]:
+            system = messages[:1] if turns[0].role == "system" else []
+            for number, place in answers:
+                if place < len(turns) - 1:
                     before = pieces[number].partition(template.header)[0]
-                    pieces[number] = before + template.as_last_answer(system, answer)
-        _check_nothing_dropped(messages, end.join(pieces))
+                    pieces[number] = before + template.as_last_answer(system, messages[place])
+        check_nothing_dropped(messages, trained, tools, end.join(pieces))
 
         ids: list[int] = []
-        spans = []
-        done = 0
-        for number in numbers:
+        stretches: list[Weighted] = []
+        endings, done = [], 0
+        for number, place in answers:
             # Text on either side of a control token is tokenised apart, but may depend on the token being there.
             if done < number:
                 ids += self._encode_after(done, end.join(pieces[done:number]) + end)
             answer_ids = self._encode_after(number, pieces[number] + end)
-            spans.append(
-                (len(ids) + self._prompt_length(number, pieces[number], answer_ids), len(ids) + len(answer_ids))
-            )
+            starts = self._starts(template, turns[place], number, pieces[number], answer_ids)
+            for start, stop, weight in zip(starts, [*starts[1:], len(answer_ids)], turns[place].weights, strict=True):
+                if weight and start < stop:
+                    stretches.append((len(ids) + start, len(ids) + stop, weight))
             ids += answer_ids
+            endings.append(len(ids))
             done = number + 1
         ids += self._encode_after(done, end.join(pieces[done:]))
+        spans, weights = [stretch[:2] for stretch in stretches], [stretch for stretch in stretches if stretch[2] != 1]
         if self._chatml:
             spans = with_turn_marks(ids, spans, self._tokenizer.added_ids)
-        return EncodedChat(ids, spans, self._find_slots(ids, conversation))
+        return EncodedChat(ids, spans, self._find_slots(ids, conversation), weights, endings, self._closing_ids)
 
     def encode_for_generation(self, conversation: Conversation) -> EncodedChat:
         """Exactly the template's text, which may drop earlier answers' reasoning."""
-        messages = self._messages(conversation)
-        text = self._render(messages, True)
-        _check_nothing_dropped([message for message in messages if message["role"] != "assistant"], text)
+        template, _, messages, tools = self._prepare(conversation)
+        text = self._marked_up(template.render(messages, True, tools=tools))
+        check_nothing_dropped(messages, [False] * len(messages), tools, text)
         ids = self._encode(text)
         return EncodedChat(ids, [], self._find_slots(ids, conversation))
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        text = self._template.render(messages, add_generation_prompt)
+    def trained_whole(self, chat: EncodedChat, media: Sequence[MediaPart]) -> EncodedChat:
+        """All is trained but the media, and the tokens that open and close those."""
+        edges = [0]
+        for slot, part in zip(chat.media_slots, media, strict=False):
+            run = self._encode(self._marked_up(self._media_text[part.kind]))
+            start = slot - next(place for place, id_ in enumerate(run) if id_ in self._placeholder_ids)
+            edges += [start, start + len(run)]
+        edges.append(len(chat.ids))
+        return chat._replace(answers=[span for span in zip(edges[::2], edges[1::2], strict=True) if span[0] < span[1]])
+
+    def _encode_document(self, conversation: Conversation) -> EncodedChat:
+        (turn,), tokenizer = conversation.turns, self._tokenizer
+        if len(turn.weights) > 1:
+            raise DataError("a document must have one weight.")
+        content = ""
+        for is_text, run in groupby(turn.parts, lambda part: isinstance(part, str)):
+            parts: list[Any] = list(run)
+            content += (
+                self._writer.text("".join(parts)) if is_text else "".join(self._media_text[p.kind] for p in parts)
+            )
+        ending = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        ids = [*tokenizer.prefix, *self._encode(self._marked_up(content)), *ending]
+        chat = self.trained_whole(EncodedChat(ids, [], self._find_slots(ids, conversation)), conversation.media)
+        weights = [(*span, turn.weights[0]) for span in chat.answers if turn.weights != (1,)]
+        return chat._replace(weights=weights, endings=[end for _, end in chat.answers])
+
+    def _prepare(self, conversation: Conversation) -> tuple[Template, list[Turn], list[Message], list[Any] | None]:
+        writer, template = self._writer, self._template
+        if conversation.variables:
+            template = template.with_variables(writer.json(dict(conversation.variables)))
+        if self._chatml:
+            conversation = conversation._replace(turns=self._chatml.turns(conversation))
+        turns, tools, _ = writer.adapted(conversation)
+        return template, turns, list(map(writer.message, turns)), writer.json(tools) if tools else None
+
+    def _marked_up(self, text: str) -> str:
+        require_short(text)
         for old, new in self.markup:
             text = text.replace(old, new)
         return text
@@ -108,39 +159,20 @@ class ChatEncoder:
             return self._encode(text)
         return self._encode(self._template.end_of_turn + text)[1:]
 
-    def _prompt_length(self, piece_number: int, piece: str, ids: list[int]) -> int:
-        """A token that joins the prompt's end to the answer's start, as two newlines do, counts as the answer's."""
-        start = piece.index(self._template.header)
-        prompt = piece[:start] + next(text for text in self._template.prompts if piece.startswith(text, start))
+    def _starts(self, template: Template, turn: Turn, piece_number: int, piece: str, ids: list[int]) -> list[int]:
+        """Where in an answer's `ids` each of its weights starts. The first does after the generation prompt."""
+        header = piece.index(template.header)
+        prompt = piece[:header] + next(text for text in template.prompts if piece.startswith(text, header))
         known, prompt_ids = self._last_prompt
         if prompt != known or piece_number == 0:
             prompt_ids = self._encode_after(piece_number, prompt)
             if piece_number:
                 self._last_prompt = prompt, prompt_ids
-        length = len(prompt_ids)
-        while ids[:length] != prompt_ids[:length]:
-            length -= 1
-        return length
-
-    def _messages(self, conversation: Conversation) -> list[Message]:
-        return list(map(self._message, self._chatml.turns(conversation) if self._chatml else conversation.turns))
-
-    def _message(self, turn: Turn) -> Message:
-        if all(isinstance(part, str) for part in turn.parts):
-            return {"role": turn.role, "content": self._text("".join(turn.parts))}  # type: ignore[arg-type]
-        content: list[dict[str, Any]] = []
-        for part in turn.parts:
-            if isinstance(part, MediaPart):
-                content.append({"type": part.kind, "tagged": part.tagged})
-                continue
-            if content and content[-1].get("tagged") and self._template.breaks_line_after_tag:
-                part = part.removeprefix("\n")
-            content.append({"type": "text", "text": self._text(part)})
-        return {"role": turn.role, "content": content}
-
-    def _text(self, text: str) -> str:
-        require_unicode(text)
-        return self._escape(text)
+        starts = [_shared_length(ids, prompt_ids)]
+        if len(turn.weights) > 1:
+            for change in self._writer.weight_changes(turn, piece, header + len(template.header)):
+                starts.append(max(starts[-1], _shared_length(ids, self._encode_after(piece_number, piece[:change]))))
+        return starts
 
     def _find_slots(self, ids: list[int], conversation: Conversation) -> list[int]:
         if not (media := conversation.media):
@@ -154,15 +186,9 @@ class ChatEncoder:
         return slots
 
 
-def _check_nothing_dropped(messages: list[Message], rendered: str) -> None:
-    """Templates skip what they do not expect, such as a second system turn, without a word."""
-    position = 0
-    for message in messages:
-        content = message["content"]
-        for text in [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]:
-            for stretch in _THINK_TAG.split(text) if "think>" in text else (text,):
-                stretch = stretch.strip()
-                position = rendered.find(stretch, position)
-                if position < 0:
-                    raise DataError(f"the chat template drops the {message['role']} text {stretch[:40]!r}.")
-                position += len(stretch)
+def _shared_length(ids: list[int], start_ids: list[int]) -> int:
+    """A token that joins the end of a text's start to what follows, as two newlines do, counts as the latter's."""
+    length = len(start_ids)
+    while ids[:length] != start_ids[:length]:
+        length -= 1
+    return length

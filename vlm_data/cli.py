@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,6 +34,11 @@ def index(
     max_video_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
     frame_prefix: Annotated[str | None, typer.Option(help="As in training (InternVL).")] = None,
     max_length: Annotated[int | None, typer.Option(help="Also measure the samples as fitted to this length.")] = None,
+    train_on: Annotated[str, typer.Option(help='As in training: "answers", "last" or "all".')] = "answers",
+    split_turns: Annotated[bool, typer.Option("--split-turns", help="As in training.")] = False,
+    loss_weighting: Annotated[str | None, typer.Option(help='As in training: "token", "sample" or "sqrt".')] = None,
+    preference: Annotated[bool, typer.Option("--preference", help="It is for a PreferenceDataset.")] = False,
+    unpaired: Annotated[bool, typer.Option("--unpaired", help="It is for a PreferenceDataset with that.")] = False,
     on_error: Annotated[str, typer.Option(help='"raise" at a bad record, or "skip" and log it.')] = "raise",
     error_budget: Annotated[float, typer.Option(help="The share of records that may be skipped.")] = 0.01,
     cache_dir: Annotated[Path | None, typer.Option(help="Where tables are kept. Default: the user's cache.")] = None,
@@ -43,18 +49,19 @@ def index(
     from vlm_data.datasets import ConversationDataset
     from vlm_data.index import Index
     from vlm_data.pool import Workers
+    from vlm_data.preference import PreferenceDataset
     from vlm_data.processor import Processor
     from vlm_data.ranks import cores_per_rank
 
     sizes = {"min_pixels": min_pixels, "max_pixels": max_pixels, "min_tiles": min_tiles, "max_tiles": max_tiles}
     video_sizes = {"max_frame_pixels": max_frame_pixels, "max_video_pixels": max_video_pixels}
     frames = {"fps": fps, "max_frames": max_frames, "frame_prefix": frame_prefix}
-    faults: dict[str, Any] = {"on_error": on_error, "error_budget": error_budget}
+    options: dict[str, Any] = {"on_error": on_error, "error_budget": error_budget}
+    options |= {"train_on": train_on, "split_turns": split_turns, "loss_weighting": loss_weighting}
+    kind = partial(PreferenceDataset, unpaired=unpaired) if preference or unpaired else ConversationDataset
     with _plain_errors():
         processor = Processor.from_pretrained(model, **sizes, **video_sizes, **frames)
-        dataset = ConversationDataset(
-            data, processor, media_root=media_root, max_length=max_length, cache_dir=cache_dir, **faults
-        )
+        dataset = kind(data, processor, media_root=media_root, max_length=max_length, cache_dir=cache_dir, **options)
         pool = Workers(cores_per_rank() if workers is None else workers)
         costs = Index(dataset, pool, rebuild=rebuild).costs(dataset.limit)
     tokens, supervised, patches = (costs[name].sum(dtype=int) for name in ("tokens", "supervised", "patches"))

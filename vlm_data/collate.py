@@ -9,6 +9,7 @@ from vlm_data.batch import Batch
 from vlm_data.draft import Draft
 from vlm_data.faults import ErrorBudget
 from vlm_data.layout import Layout
+from vlm_data.objective import common_objective
 from vlm_data.processor import Processor
 from vlm_data.ranks import launched_world_size
 from vlm_data.sample import Sample
@@ -36,7 +37,9 @@ class Collator:
             )
         dummy_media = self._has_several_ranks() if self._dummy_media is None else self._dummy_media
         dummies = self._processor.dummies(dummy_media)
-        draft = self._processor.draft(samples, Layout("packed" if self._packed else "padded"), dummies)
+        objective = common_objective(sample.objective for sample in samples)
+        layout = Layout("packed" if self._packed else "padded", objective=objective)
+        draft = self._processor.draft(samples, layout, dummies)
         self._budget.spend(draft.skipped, draft.allowance)
         return draft.finish() if torch.utils.data.get_worker_info() is None else cast(Batch, _TravellingBatch(draft))
 

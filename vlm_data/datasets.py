@@ -7,17 +7,21 @@ import os
 import sys
 from collections import Counter
 from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from torch.utils.data import Dataset
 
 from vlm_data.augment import Augment, augmented
+from vlm_data.conversation import Conversation, MediaPart
 from vlm_data.errors import DataError, Origin
 from vlm_data.files import cache_folder
 from vlm_data.fitting import LengthLimit, Overflow
-from vlm_data.formats import read_conversation
+from vlm_data.formats import Example, read_example
+from vlm_data.objective import Objective, Weighting
 from vlm_data.processor import Processor
+from vlm_data.record_views import Convert, ConvertedRecords, SplitRecords, source_of
 from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.arrays import Integers
 from vlm_data.sources import SelectedRecords, open_records
@@ -35,7 +39,13 @@ class ConversationDataset(Dataset[Sample]):
     """One record is one `Sample`. Pixels are decoded later, when a `Collator` or `Loader` makes the batch.
 
     Args:
-        data: a JSON or JSONL file, a glob or folder of them, a list of those, or a list of dicts.
+        data: a JSON, JSONL, CSV, Parquet or Arrow file, a glob or folder of them, a list of those, a list of dicts
+            or a Hugging Face `Dataset`.
+        convert: from a record in no known format to a list of messages, or to a record in a known one.
+        train_on: the "answers", only the "last" of them, or "all" the text, questions too.
+        split_turns: make one sample of each answer, with the turns before it as they are at inference.
+        loss_weighting: let turns have weights, and count each "token" alike, each "sample" alike, or a sample as
+            the "sqrt" of its tokens. Batches then have no `labels` key, and their loss is `batch_loss`.
         media_root: where relative media paths start. Default: the data file's folder.
         max_length: the most tokens in a sample. Default: the model's context length.
         overflow: for a longer sample, "fit" shrinks media and then drops trailing turns; "truncate" may also
@@ -44,7 +54,7 @@ class ConversationDataset(Dataset[Sample]):
         on_error: "raise" a `DataError` for a bad sample, or "skip" and log it.
         error_budget: the share of samples that may be skipped before the run stops. Ten more always may.
         augment: from an upright RGB PIL image or frame to another, which is resized to the original's planned size.
-        cache_dir: where cost tables are kept. Default: `vlm_data` in the user's cache folder.
+        cache_dir: where cost tables and unpacked files are kept. Default: `vlm_data` in the user's cache folder.
     """
 
     def __init__(
@@ -52,6 +62,10 @@ class ConversationDataset(Dataset[Sample]):
         data: Any,
         processor: Processor,
         *,
+        convert: Convert | None = None,
+        train_on: Literal["answers", "last", "all"] = "answers",
+        split_turns: bool = False,
+        loss_weighting: Weighting | None = None,
         media_root: str | os.PathLike[str] | None = None,
         max_length: int | None = None,
         overflow: Overflow = "fit",
@@ -67,7 +81,15 @@ class ConversationDataset(Dataset[Sample]):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         if not 0 <= error_budget <= 1:
             raise ValueError(f"error_budget is a share of the samples, from 0 to 1, not {error_budget!r}.")
+        if train_on not in ("answers", "last", "all"):
+            raise ValueError(f'train_on must be "answers", "last" or "all", not {train_on!r}.')
+        if split_turns and train_on != "answers":
+            raise ValueError("split_turns trains one answer a sample, so train_on cannot apply.")
+        if loss_weighting not in (None, *get_args(Weighting.__value__)):
+            raise ValueError(f'loss_weighting must be "token", "sample", "sqrt" or None, not {loss_weighting!r}.')
         self.processor = processor
+        self.objective: Objective = loss_weighting
+        self._train_on = train_on
         self.error_budget = error_budget if on_error == "skip" else None
         self.cache_dir = cache_folder(cache_dir)
         self._augment = augment
@@ -78,7 +100,12 @@ class ConversationDataset(Dataset[Sample]):
         self._media_root = None if media_root is None else Path(media_root).expanduser().absolute()
         if self._media_root is not None and not self._media_root.is_dir():
             raise DataError(f"media_root {media_root} is not a folder.")
-        self._records = open_records(data)
+        self._records = open_records(data, self.cache_dir)
+        self.code_version = version("vlm-data"), source_of(convert)  # part of the key of what is cached
+        if convert is not None:
+            self._records = ConvertedRecords(self._records, convert)
+        if split_turns:
+            self._records = SplitRecords(self._records, self.cache_dir, self.code_version)
         self._fitted: Counter[str] = Counter()
 
     @property
@@ -92,7 +119,8 @@ class ConversationDataset(Dataset[Sample]):
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides the samples before they are fitted, apart from the media files. It holds no path."""
-        return {"records": len(self), "data": self._records.digest(), **self.processor.identity()}
+        trained = {"train_on": None if self._train_on == "answers" else self._train_on, "objective": self.objective}
+        return {"records": len(self), "data": self._records.digest(), **trained, **self.processor.identity()}
 
     def __len__(self) -> int:
         return len(self._records)
@@ -117,13 +145,17 @@ class ConversationDataset(Dataset[Sample]):
         """Plan a record from its text and its media's metadata. A bad one raises, whatever `on_error` says."""
         origin = None
         try:
-            fields, origin, folder = self._records[index]
+            fields, origin, folder, answer = self._records[index]
             origin = self._in_source(origin)
-            conversation = read_conversation(fields)
-            roles = [turn.role for turn in conversation.turns]
-            if "assistant" not in roles and not self.processor.chatml:
-                raise DataError("it has no assistant turn, so there is nothing to train on.")
-            return self.processor.sample(conversation, self._media_root or folder, limit, origin)
+            example = read_example(fields, chats_only=self.processor.chatml is not None)
+            sides, root = self._sides(example, answer), self._media_root or folder
+            sample = self.processor.maker.sample(list(sides.values()), root, limit, self._train_on == "all")
+            for side, is_chosen in zip(sample.sides, sides, strict=True):
+                side.origin, side.objective, side.is_chosen = origin, self.objective, is_chosen
+                if side.tokens.weights and self.objective in (None, "preference"):
+                    fix = "Pairs have none" if self.objective else 'Pass loss_weighting="token", and use batch_loss'
+                    raise DataError(f"it has the weight {side.tokens.weights[0][2]:g}, which would be ignored. {fix}.")
+            return sample
         except DataError as error:
             error.origin = error.origin and self._in_source(error.origin)
             raise error.at(origin) from error.__cause__
@@ -133,7 +165,8 @@ class ConversationDataset(Dataset[Sample]):
         if self.error_budget is None:
             raise error
         error = DataError(error.cause, error.origin)  # without the traceback and all that it holds
-        return Sample(Tokens.blank(0, 0), [], error.origin, error_budget=self.error_budget, error=error)
+        blank = Tokens.blank(0, 0)
+        return Sample(blank, [], error.origin, error_budget=self.error_budget, error=error, objective=self.objective)
 
     def as_source(self, name: int | str, chosen: Integers | None) -> ConversationDataset:
         """A copy with just the `chosen` records, which carry `name` in their origins."""
@@ -142,6 +175,23 @@ class ConversationDataset(Dataset[Sample]):
         source._records = self._records if chosen is None else SelectedRecords(self._records, chosen)
         vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
         return source
+
+    def _sides(self, example: Example, answer: int | None) -> dict[bool, Conversation]:
+        """What a record's sample is made of, by whether it is a wanted answer."""
+        conversation = example.conversation
+        if example.rejected is not None:
+            raise DataError("it is a preference pair. Open the data with vlm_data.PreferenceDataset.")
+        if self.processor.chatml is None:
+            require_answer(conversation, example.label)
+        if example.label is False:
+            raise DataError('"label": false marks an unwanted answer. Use vlm_data.PreferenceDataset(unpaired=True).')
+        if self._train_on == "all" and any(
+            turn.weights != (1,) for turn in conversation.turns if turn.role != "document"
+        ):
+            raise DataError('it has a prompt or weights that say what is trained, which train_on="all" would ignore.')
+        if (answer is not None or self._train_on == "last") and conversation.trained:
+            conversation = conversation.only(conversation.trained[answer or -1])
+        return {True: conversation}
 
     def _in_source(self, origin: Origin) -> Origin:
         return origin._replace(source=self._source) if self._source != 0 else origin
@@ -153,3 +203,16 @@ class ConversationDataset(Dataset[Sample]):
             logger.warning(
                 "%s: %s to fit %s (%d so far in this process).", sample.origin, _FITTING_WORDS[action], limit, count
             )
+
+
+def require_answer(conversation: Conversation, label: object) -> None:
+    first = conversation.turns[0]
+    if first.role == "document" and all(isinstance(part, MediaPart) or not str(part).strip() for part in first.parts):
+        cause = "it has no text"
+    elif conversation.trained:
+        return
+    elif any(turn.role in ("assistant", "document") for turn in conversation.turns):
+        cause = "the loss of every answer is switched off"
+    else:
+        cause = "it has no assistant turn" if label is None else 'it has a class "label" and no assistant turn'
+    raise DataError(f"{cause}, so there is nothing to train on.")

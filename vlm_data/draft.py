@@ -11,7 +11,8 @@ from vlm_data.errors import DataError, Origin
 from vlm_data.families.base import Family
 from vlm_data.layout import Layout
 from vlm_data.media.image import ProbedImage
-from vlm_data.sample import Sample, Tokens
+from vlm_data.objective import count_items
+from vlm_data.sample import Medium, Sample, Tokens
 from vlm_data.transforms.plans import MediaPlan, VideoPlan
 
 FILLER_LENGTH = 2
@@ -22,6 +23,7 @@ class Draft:
 
     Attributes:
         supervised: the tokens that count in the loss.
+        items: what its own loss is a mean over, which is those unless the samples are weighted or pairs.
         skipped: the errors of the samples left out.
         allowance: how many errors its samples add to the error budget.
     """
@@ -40,14 +42,19 @@ class Draft:
         self.skipped = [sample.error for sample in samples if sample.error is not None]
         samples = [sample for sample in samples if sample.error is None]
         self._pixels: dict[str, PixelBuffer | torch.Tensor] = {}
-        if any(sample.media for sample in samples):
+        if any(sample.media or (sample.rejected and sample.rejected.media) for sample in samples):
             samples = self._decode(samples)
 
         # Where no sample is left, filler keeps this rank in step with the others.
-        self._samples = [sample.tokens for sample in samples] or [Tokens.blank(FILLER_LENGTH, pad_id)]
-        self._origins = [sample.origin and sample.origin[:4] for sample in samples]
+        sides = [side for sample in samples for side in sample.sides]
+        self._samples = [side.tokens for side in sides] or [Tokens.blank(FILLER_LENGTH, pad_id)]
+        self._origins = [side.origin and side.origin[:4] for side in sides]
+        self._chosen = [side.is_chosen for side in sides] if layout.objective == "preference" else None
         self._fitted = [action for sample in samples for action in sample.fitted]
         self.supervised = sum([sample.supervised for sample in self._samples])
+        self.items: float = self.supervised
+        if layout.objective is not None:
+            self.items = count_items(layout.objective, [sample.tokens.supervised for sample in samples])
         self._plans = [plan for sample in self._samples for _, plan in sample.media]
         self._dummies: list[Tokens] = []
         for dummy in dummies:
@@ -74,7 +81,11 @@ class Draft:
         if self._fitted:
             batch.fitted.update(self._fitted)
         batch.supervised, batch.num_items_in_batch = self.supervised, self._num_items
-        if self._num_items is not None and self._family.takes_extra_keys:
+        batch.num_items, batch.chosen = self.items, self._chosen
+        if self._layout.objective is not None:
+            for key in {"labels", "shift_labels", "loss_weights"} & batch.keys():
+                vars(batch)[key] = batch.pop(key)
+        elif self._num_items is not None and self._family.takes_extra_keys:
             # Not a tensor, which mixed-precision wrappers would round to bfloat16.
             batch["num_items_in_batch"] = self._num_items
         if not self._family.takes_extra_keys and "shift_labels" in batch:
@@ -102,23 +113,17 @@ class Draft:
 
     def _decode(self, samples: Sequence[Sample]) -> list[Sample]:
         """Fill the pixel buffers, and return the samples that could be read."""
-        family, transform = self._family, self._family.transform
-        assert transform is not None
         plans: dict[str, list[MediaPlan]] = {}
-        for sample in samples:
-            for _, plan in sample.tokens.media:
-                plans.setdefault(family.pixel_key(plan), []).append(plan)
+        for side in (side for sample in samples for side in sample.sides):
+            for _, plan in side.tokens.media:
+                plans.setdefault(self._family.pixel_key(plan), []).append(plan)
         in_worker = torch.utils.data.get_worker_info() is not None
         buffers = {key: self._buffer(of_key, shared=in_worker) for key, of_key in plans.items()}
         kept, done = [], dict.fromkeys(buffers, 0)
         for sample in samples:
             before = dict(done)
             try:
-                for number, (_, plan) in enumerate(sample.tokens.media):
-                    key = family.pixel_key(plan)
-                    out = buffers[key].array[done[key] : done[key] + plan.cells]
-                    transform.cut_frames(_frames(sample, number), plan, out)
-                    done[key] += plan.cells
+                self._cut(sample, buffers, done)
             except DataError as error:
                 if sample.error_budget is None:
                     raise error.at(sample.origin) from error.__cause__
@@ -132,20 +137,33 @@ class Draft:
                 self._pixels[key] = buffer
         return kept
 
+    def _cut(self, sample: Sample, buffers: dict[str, PixelBuffer], done: dict[str, int]) -> None:
+        """A medium that the two sides of a pair share has one plan, and is decoded once."""
+        assert self._family.transform is not None
+        decoded: dict[int, Any] = {}
+        for side in sample.sides:
+            for number, (medium, (_, plan)) in enumerate(zip(side.media, side.tokens.media, strict=True)):
+                key = self._family.pixel_key(plan)
+                out = buffers[key].array[done[key] : done[key] + plan.cells]
+                if (first := decoded.setdefault(id(medium), out)) is out:
+                    frames = _frames(medium, plan)
+                    frames = frames if sample.augment is None else sample.augment(frames, number)
+                    self._family.transform.cut_frames(frames, plan, out)
+                else:
+                    out[...] = first
+                done[key] += plan.cells
+
     def _buffer(self, plans: Sequence[MediaPlan], *, shared: bool) -> PixelBuffer:
         assert self._family.transform is not None
         shape = (sum(plan.cells for plan in plans), *self._family.transform.cell_shape(plans[0].kind))
         return PixelBuffer.empty(shape, shared=shared)
 
 
-def _frames(sample: Sample, number: int) -> Iterable[ProbedImage]:
-    medium, (_, plan) = sample.media[number], sample.tokens.media[number]
+def _frames(medium: Medium, plan: MediaPlan) -> Iterable[ProbedImage]:
     if isinstance(medium, ProbedImage):
-        frames: Iterable[ProbedImage] = [medium]
-    else:
-        assert isinstance(plan, VideoPlan)
-        frames = medium.frames(plan.picks)
-    return frames if sample.augment is None else sample.augment(frames, number)
+        return [medium]
+    assert isinstance(plan, VideoPlan)
+    return medium.frames(plan.picks)
 
 
 def _cells(pixels: PixelBuffer | torch.Tensor) -> torch.Tensor:

@@ -3,11 +3,12 @@
 import glob
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import FileLock
 from platformdirs import user_cache_path
 
 from vlm_data.errors import DataError
@@ -50,6 +51,21 @@ def written_whole(path: Path) -> Iterator[BinaryIO]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def made_once(path: Path, write: Callable[[BinaryIO], object]) -> Path:
+    """A file in the cache. Of several processes that want it at once, one writes it and the others wait."""
+    try:
+        if not path.exists():
+            with FileLock(path.with_name(f"{path.name}.lock")):
+                if not path.exists():
+                    remove_unfinished(path)
+                    with written_whole(path) as file:
+                        write(file)
+    except OSError as error:
+        error.add_note(f"This was to be kept in {path.parent}. If that is full or read-only, give another cache_dir.")
+        raise
+    return path
 
 
 def remove_unfinished(path: Path) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from vlm_data.batch import IGNORE_INDEX
 from vlm_data.families.base import Family
+from vlm_data.objective import POWERS, Objective
 from vlm_data.sample import KIND_CODES, Tokens
 
 type _Places = Sequence[tuple[int, int, Tokens]]  # each sample's row and offset
@@ -18,6 +19,7 @@ class Layout(NamedTuple):
     length: int | None = None  # what a packed row is padded to
     has_targets: bool = False  # `shift_labels`, which a window's last target needs
     has_documents: bool = False  # a sample may hold several, so padded rows need boundaries too
+    objective: Objective = None
 
     def inputs(
         self, family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens]
@@ -32,6 +34,8 @@ class Layout(NamedTuple):
         inputs = _fill(family, pad_id, shape, places)
         if self.has_targets:
             inputs["shift_labels"] = _targets(inputs["labels"], places)
+        if self.objective not in (None, "preference"):
+            inputs["loss_weights"] = _loss_weights(shape, places, POWERS[self.objective], self.has_targets)
         if self.form == "packed" or self.has_documents:
             return inputs | _boundaries(family, shape, places)
         # Padding is masked by position, since its id may be the end token's.
@@ -101,6 +105,20 @@ def _targets(labels: torch.Tensor, places: _Places) -> torch.Tensor:
         if sample.next_id is not None:
             targets[row, offset + len(sample.ids) - 1] = sample.next_id
     return torch.from_numpy(targets)
+
+
+def _loss_weights(shape: tuple[int, int], places: _Places, power: float, has_targets: bool) -> torch.Tensor:
+    """In the places of the labels, or of the targets where there are any."""
+    weights = np.zeros((shape[0], shape[1] + 1), np.float32)
+    for row, offset, sample in places:
+        own, share = weights[row, offset:], (sample.supervised or 1) ** (power - 1)
+        for start, stop in sample.answers:
+            own[start or 1 : stop] = share
+        for start, stop, weight in sample.weights:
+            own[start:stop] *= weight
+        if sample.next_id is not None:
+            own[len(sample.ids)] = share
+    return torch.from_numpy((weights[:, 1:] if has_targets else weights[:, :-1]).copy())
 
 
 def _boundaries(family: Family, shape: tuple[int, int], places: _Places) -> dict[str, Any]:

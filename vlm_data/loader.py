@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any
 
+import numpy as np
 import torch
 
 from vlm_data.batch import Batch
@@ -17,6 +18,7 @@ from vlm_data.faults import ErrorBudget
 from vlm_data.fingerprint import as_json, differences
 from vlm_data.meeting import Meeting
 from vlm_data.mixture import Mixture, Share, Source
+from vlm_data.objective import count_items
 from vlm_data.planner import Batching, Plan, Planner
 from vlm_data.pool import Workers, default_workers, mapped
 from vlm_data.ranks import Group, Ranks, has_group, launched_world_size, resolve_ranks
@@ -199,7 +201,7 @@ class Loader:
 
         drafts = self._drafts(plan, rank, epoch, first_step)
         for step, batch in enumerate(finish_on(self._device, self._dtype, drafts), first_step + 1):
-            self.stats["samples"] += len(batch.origins)
+            self.stats["samples"] += len(batch.origins) if batch.chosen is None else int(batch.num_items)
             if batch.fitted:
                 self.stats.update(batch.fitted)
             if batch.skipped:
@@ -256,20 +258,21 @@ class Loader:
         drafter, drafts = self._pool = self._pool or self._make_pool(plan.world_size)
         self._orders.start(plan, rank, epoch, first_step)
         window = plan.world_size * self.accumulate
-        supervised = 0
+        items = 0.0
         try:
             for step, draft in enumerate(drafts, first_step):
                 if isinstance(draft, Draft):
                     if window == 1:
-                        supervised = draft.supervised
+                        items = draft.items
                     elif step == first_step or step % self.accumulate == 0:
                         first = step // self.accumulate * window
                         slots = plan.slots(first, first + window)
                         if plan.costs is None:
-                            supervised = sum(map(drafter.supervised, plan.records_in(slots).tolist()))
+                            supervised = np.array(list(map(drafter.supervised, plan.records_in(slots).tolist())))
                         else:
-                            supervised = int(plan.costs["supervised"][slots].sum(dtype=int))
-                    draft.divide_loss_by(max(supervised, 1) / window)
+                            supervised = plan.costs["supervised"][slots]
+                        items = count_items(self._mixture.objective, supervised)
+                    draft.divide_loss_by(max(items, 1) / window)
                     self._budget.spend(draft.skipped, draft.allowance)
                 yield draft
         except RuntimeError:

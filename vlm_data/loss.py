@@ -1,4 +1,4 @@
-"""The loss from logits: by token, and for a model that takes no `num_items_in_batch`."""
+"""The loss from logits: by token, with weights, for preferences, and for a model that takes no `num_items_in_batch`."""
 
 import torch
 from torch.nn.functional import cross_entropy, pad
@@ -20,10 +20,27 @@ def token_losses(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 
 def batch_loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """What a Hugging Face model gives as `loss` for this batch."""
-    return token_losses(logits, batch).sum() / (batch.num_items_in_batch or (_targets(batch) != IGNORE_INDEX).sum())
+    """What a Hugging Face model gives as `loss` for this batch, with its `loss_weights` if it has any."""
+    if batch.chosen is not None:
+        raise ValueError("This loss would teach the rejected answers too. Build one on vlm_data.preference_logprobs.")
+    losses = token_losses(logits, batch)
+    if batch.loss_weights is None:
+        return losses.sum() / (batch.num_items_in_batch or (_targets(batch) != IGNORE_INDEX).sum())
+    return (losses * batch.loss_weights.to(losses.device)).sum() / (batch.num_items_in_batch or batch.num_items)
+
+
+def preference_logprobs(logits: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed log-probabilities of the chosen answers and of the rejected ones, each in the batch's order."""
+    if batch.chosen is None:
+        raise ValueError("The batch is not from a PreferenceDataset.")
+    losses = token_losses(logits, batch)
+    places = [(origin.row, slice(*origin.span)) for origin in batch.origins if origin and origin.span]
+    # Filler has no answers, but its rank must still go through a backward pass.
+    sums = -torch.stack([losses[place].sum() for place in places]) if places else losses[0, :0]
+    is_chosen = torch.tensor(batch.chosen, dtype=torch.bool)
+    return sums[is_chosen], sums[~is_chosen]
 
 
 def _targets(batch: Batch) -> torch.Tensor:
-    targets: torch.Tensor = batch.get("shift_labels", getattr(batch, "shift_labels", batch["labels"][:, 1:]))
+    targets: torch.Tensor = batch.shift_labels if hasattr(batch, "shift_labels") else batch.labels[:, 1:]
     return targets

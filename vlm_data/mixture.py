@@ -11,6 +11,7 @@ from vlm_data.batcher import Batcher
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError, require_positive
 from vlm_data.fingerprint import differences
+from vlm_data.objective import common_objective
 from vlm_data.schedule.arrays import Integers
 from vlm_data.schedule.draw import apportion
 from vlm_data.text.dataset import TokenDataset
@@ -67,6 +68,7 @@ class Mixture:
 
         self.windows = [source for source in self.sources.values() if isinstance(source, WindowSource)]
         self.batcher = _common_batcher(self.sources)
+        self.objective = common_objective(source.objective for source in self.sources.values())
         for source in self.windows:
             source.batcher = self.batcher
 

@@ -78,9 +78,7 @@ class Plan(NamedTuple):
 
 def row_limit(dataset: OpenSource, room: Room | None) -> LengthLimit:
     """What a sample is fitted to."""
-    limit = dataset.limit
-    if room is not None and room.tokens - room.dummy < limit.max_length:
-        limit = replace(limit, max_length=room.tokens - room.dummy, name="max_tokens")
+    limit = dataset.limit if room is None else dataset.limit.within(room.tokens - room.dummy, "max_tokens")
     return replace(limit, max_patches=(room and room.patches) or sys.maxsize)
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,18 +15,19 @@ from vlm_data.batcher import Batcher
 from vlm_data.buffers import release_freed_memory
 from vlm_data.chat import ChatEncoder, EncodedChat
 from vlm_data.checkpoint import Checkpoint
-from vlm_data.conversation import Conversation, MediaPart
-from vlm_data.errors import DataError, Origin
+from vlm_data.errors import DataError
 from vlm_data.escape import ChatTokenizer
 from vlm_data.families import pick_family
 from vlm_data.fingerprint import as_json, digest_of
-from vlm_data.fitting import LengthLimit
 from vlm_data.formats import read_conversation
+from vlm_data.formats.media import read_media
+from vlm_data.grounding import Located, Notation, read_boxes
 from vlm_data.layout import Layout
-from vlm_data.media.image import ImageInput, ProbedImage, probe
+from vlm_data.media.image import ImageInput
 from vlm_data.media.video import VideoInput
-from vlm_data.sample import Medium, Sample, Tokens
-from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
+from vlm_data.sample import Sample, Tokens
+from vlm_data.sample_maker import SampleMaker
+from vlm_data.transforms.plans import MediaPlan, VideoPlan
 from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import WorkModel
 
@@ -51,11 +52,14 @@ class Processor(Batcher):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         preprocessing: str | None = None,
         system_message: str | None = None,
+        box_format: Literal["markup", "plain"] | None = None,
         **settings: Any,
     ) -> None:
         self._name = checkpoint.name
         self._family = family = pick_family(checkpoint)(checkpoint)
-        self._apply(settings, also_known=("chat_template", "chat_template_kwargs", "preprocessing"))
+        self._apply(settings, also_known=("chat_template", "chat_template_kwargs", "preprocessing", "box_format"))
+        if box_format not in (None, "markup", "plain"):
+            raise ValueError(f'box_format must be "markup" or "plain", not {box_format!r}.')
         self.chatml = qwen_chatml.from_settings(preprocessing, system_message, chat_template or chat_template_kwargs)
         source = qwen_chatml.TEMPLATE if self.chatml else chat_template or family.chat_template(checkpoint)
         if source is None:
@@ -67,9 +71,12 @@ class Processor(Batcher):
         self.image_token_id = tokenizer.added_ids.get(family.image_token)
         self.video_token_id = tokenizer.added_ids.get(family.video_token)
         placeholders = {id_ for id_ in (self.image_token_id, self.video_token_id) if id_ is not None}
-        self._chat = ChatEncoder(
-            tokenizer, source, chat_template_kwargs or {}, placeholders, family.markup, self.chatml
+        chat = ChatEncoder(
+            tokenizer, source, chat_template_kwargs or {}, placeholders, family.media_text, family.markup, self.chatml
         )
+        notation = family.box_markup if (box_format or family.box_format) == "markup" else Notation()
+        self.maker = SampleMaker(family, tokenizer, chat, notation, self.chatml is not None)
+        self._box_format = box_format
 
         self.context_length = checkpoint.context_length
         self.pad_token_id = tokenizer.pad_id
@@ -87,8 +94,8 @@ class Processor(Batcher):
 
         Settings: `min_pixels`, `max_pixels`, `max_frame_pixels` and `max_video_pixels` (Qwen); `min_tiles`,
         `max_tiles` and `frame_prefix` (InternVL); `fps`, `max_frames` and `video_backend`; `chat_template` and
-        `chat_template_kwargs`; `preprocessing="qwen-chatml"` and its `system_message`; and for the hub
-        `revision`, `token`, `cache_dir` and `local_files_only`.
+        `chat_template_kwargs`; `preprocessing="qwen-chatml"` and its `system_message`; `box_format`; and for the
+        hub `revision`, `token`, `cache_dir` and `local_files_only`.
         """
         hub_options = {option: settings.pop(option) for option in _HUB_OPTIONS if option in settings}
         return cls(Checkpoint.load(name, **hub_options), **settings)
@@ -103,8 +110,8 @@ class Processor(Batcher):
         other = copy.copy(self)
         other._family = copy.copy(self._family)
         other._apply(settings)
-        other._chat = copy.copy(self._chat)
-        other._chat.markup = other._family.markup
+        other.maker = replace(self.maker, family=other._family, chat=copy.copy(self.maker.chat))
+        other.maker.chat.markup = other._family.markup
         return other
 
     def identity(self, *, with_limits: bool = True) -> dict[str, Any]:
@@ -114,7 +121,7 @@ class Processor(Batcher):
         pixels = {} if self.transform is None else as_json(asdict(self.transform))
         pixels.pop("video_backend", None)
         if with_limits:
-            return shared | pixels | {"chat template": self._template_digest}
+            return shared | pixels | {"chat template": self._template_digest, "box_format": self._box_format}
         return shared | {name: value for name, value in pixels.items() if name not in family.settings}
 
     @property
@@ -128,19 +135,34 @@ class Processor(Batcher):
         *,
         images: Sequence[ImageInput] | ImageInput | None = None,
         videos: Sequence[VideoInput] | VideoInput | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = False,
     ) -> Batch:
         """One conversation as a batch of one: with labels, or with a generation prompt for `model.generate`."""
-        conversation = read_conversation({"messages": messages, "images": images, "videos": videos})
-        if not add_generation_prompt:
-            sample = self.sample(conversation, Path())
-            batch = self.draft([sample], Layout("padded"), self.dummies(False)).finish()
-            if not sample.tokens.answers:
-                del batch["labels"]  # the loss would be NaN
-            return batch
-        probed, plans = self._plan_media(conversation, Path())
-        tokens = Tokens.expand(self._chat.encode_for_generation(conversation), plans)
-        return self.draft([Sample(tokens, probed)], Layout("prompt")).finish()
+        if not isinstance(messages, list | tuple):
+            raise DataError(f"the messages must be a list, not {type(messages).__name__}.")
+        conversation = read_conversation(list(messages), {"images": images, "videos": videos, "tools": tools})
+        if add_generation_prompt:
+            return self.draft([self.maker.prompt(conversation, Path())], Layout("prompt")).finish()
+        sample = self.maker.sample([conversation], Path())
+        if sample.tokens.weights:
+            raise DataError("its weights would be ignored. Use a ConversationDataset with loss_weighting.")
+        batch = self.draft([sample], Layout("padded"), self.dummies(False)).finish()
+        if not sample.tokens.answers:
+            del batch["labels"]  # the loss would be NaN
+        return batch
+
+    def read_boxes(self, text: str, image: ImageInput | Mapping[str, Any] | Sample, image_id: int = 0) -> list[Located]:
+        """The boxes and points in a model's text, in pixels of the upright source image.
+
+        `image` is what the model was shown: a source, a part with its own size limits, or a dataset's sample, whose
+        images may have been shrunk to fit. `image_id` picks one of a sample's.
+        """
+        if isinstance(image, Sample):
+            media, plans = image.media, [plan for _, plan in image.tokens.media]
+        else:
+            media, plans = self.maker.plan([read_media(image, "image")], Path())
+        return read_boxes(text, self.maker.canvases(media, plans)[image_id])
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = True) -> Any:
         """A row of ids as a string, or several rows as a list of strings.
@@ -153,59 +175,12 @@ class Processor(Batcher):
             return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in ids]
         return self.tokenizer.decode_chat(list(map(int, ids)), skip_control=skip_special_tokens)
 
-    def sample(
-        self, conversation: Conversation, root: Path, limit: LengthLimit | None = None, origin: Origin | None = None
-    ) -> Sample:
-        """Plan a training sample from text and the media's metadata."""
-        media, plans = self._plan_media(conversation, root)
-        chat = self._chat.encode_for_training(conversation)
-        fitted: tuple[str, ...] = ()
-        if limit is not None and limit.is_exceeded(chat, plans):
-            if self.chatml and limit.overflow != "error":
-                return Sample(Tokens.expand(chat.cut(limit.max_length), []), [], origin, ("truncated",))
-            each = zip(conversation.media, media, plans, strict=True)
-            choices = [self._choices(*one, limit.min_media_fraction) for one in each]
-            chat, plans, fitted = limit.fit(chat, choices, self._chat.closing_ids)
-        return Sample(Tokens.expand(chat, plans), media[: len(plans)], origin, fitted)
-
     def _apply(self, settings: Mapping[str, Any], also_known: Sequence[str] = ()) -> None:
         settings = {name: value for name, value in settings.items() if value is not None}
         if unknown := settings.keys() - self._family.settings:
             known = ", ".join([*self._family.settings, *also_known]) or "none"
             raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {self._name}. Its settings: {known}.")
         self._family.apply(settings)
-
-    def _plan_media(self, conversation: Conversation, root: Path) -> tuple[list[Medium], list[MediaPlan]]:
-        media: list[Medium] = []
-        plans: list[MediaPlan] = []
-        for part in conversation.media:
-            if self.transform is None:
-                raise DataError(
-                    f"it has {'an image' if part.kind == 'image' else 'a video'}, but the model is text-only."
-                )
-            if part.kind == "image":
-                media.append(image := probe(part.source, root))
-                plans.append(self.transform.plan(image.height, image.width, part.options))
-            else:
-                media.append(video := self.transform.probe_video(part.source, root, part.options))
-                plans.append(self._with_text(self.transform.plan_video(video, part.options)))
-        return media, plans
-
-    def _choices(self, part: MediaPart, medium: Medium, plan: MediaPlan, least_share: float) -> list[MediaPlan]:
-        assert self.transform is not None
-        if isinstance(plan, ImagePlan):
-            smaller = self.transform.smaller_plans(medium.height, medium.width, plan)
-            return [plan, *(choice for choice in smaller if choice.tokens >= plan.tokens * least_share)]
-        assert not isinstance(medium, ProbedImage)
-        return [
-            plan,
-            *map(self._with_text, self.transform.smaller_video_plans(medium, part.options, plan, least_share)),
-        ]
-
-    def _with_text(self, plan: VideoPlan) -> VideoPlan:
-        ids = self.tokenizer.encode(self._family.video_text(plan))
-        slots = tuple(position for position, id_ in enumerate(ids) if id_ == self.video_token_id)
-        return replace(plan, text=tuple(ids), slots=slots)
 
     def _make_dummy(self, text: str) -> Tokens:
         ids, plan = self.tokenizer.encode(text), self._family.dummy_plan

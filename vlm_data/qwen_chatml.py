@@ -40,4 +40,4 @@ def with_turn_marks(ids: list[int], answers: list[tuple[int, int]], added_ids: d
     """The answers' text, and each turn's start token, end token and last newline. Users' text has no such tokens."""
     start_id, end_id = (added_ids[token] for token in TOKENS)
     marks = [(at, at + 1 + (id_ == end_id)) for at, id_ in enumerate(ids) if id_ in (start_id, end_id)]
-    return sorted(marks + [(start, end - 1) for start, end in answers])
+    return sorted(marks + [(start, end - (ids[end - 1] == end_id)) for start, end in answers])

@@ -1,6 +1,6 @@
 """One conversation as token ids and a plan per image or video. No pixel has been decoded yet."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlm_data.batch import IGNORE_INDEX
-from vlm_data.chat import EncodedChat
+from vlm_data.chat import EncodedChat, Weighted
 from vlm_data.errors import DataError, Origin
 from vlm_data.media.image import ProbedImage
 from vlm_data.media.video import ProbedVideo
+from vlm_data.objective import Objective
 from vlm_data.transforms.plans import MediaPlan, VideoPlan
 
 type Medium = ProbedImage | ProbedVideo
@@ -28,6 +29,7 @@ class Tokens(NamedTuple):
     media: list[tuple[int, MediaPlan]]  # with the first token of each
     next_id: int | None = None  # a window's last target, which is not among its ids
     documents: tuple[int, ...] = ()  # the starts of those after the first, where they must not see each other
+    weights: Sequence[Weighted] = ()  # the stretches of `answers` whose weight is not 1
 
     @property
     def supervised(self) -> int:
@@ -52,7 +54,7 @@ class Tokens(NamedTuple):
         """Put what each plan says in the place of its one placeholder."""
         ids = np.array(chat.ids, np.int32)
         if not plans:
-            return cls(ids, chat.answers, [])
+            return cls(ids, chat.answers, [], weights=chat.weights)
         repeats = np.ones(len(ids), np.intp)
         repeats[chat.media_slots] = [plan.tokens for plan in plans]
         moved = np.concatenate([[0], repeats.cumsum()])
@@ -60,7 +62,8 @@ class Tokens(NamedTuple):
         for start, plan in media:
             if isinstance(plan, VideoPlan):
                 ids[start : start + plan.tokens] = plan.ids()
-        return cls(ids, [(int(moved[start]), int(moved[end])) for start, end in chat.answers], media)
+        weights = [(int(moved[start]), int(moved[end]), weight) for start, end, weight in chat.weights]
+        return cls(ids, [(int(moved[start]), int(moved[end])) for start, end in chat.answers], media, weights=weights)
 
 
 @dataclass(slots=True, eq=False)
@@ -74,6 +77,13 @@ class Sample:
     augment: Callable[[Iterable[ProbedImage], int], Iterable[ProbedImage]] | None = None  # frames, medium's number
     error_budget: float | None = None  # set if the sample is to be skipped when it is bad
     error: DataError | None = None  # set if it is known to be bad, and then it has no tokens
+    objective: Objective = None
+    rejected: Sample | None = None  # the other side of a preference pair
+    is_chosen: bool = True  # false for the rejected side, and for an unwanted answer that has no pair
+
+    @property
+    def sides(self) -> list[Sample]:
+        return [self] if self.rejected is None else [self, self.rejected]
 
     def __len__(self) -> int:
         return len(self.tokens.ids)

@@ -1,7 +1,8 @@
 """A checkpoint's Jinja chat template, and what rendering a few probes tells about it."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any
 
@@ -13,6 +14,9 @@ from vlm_data.errors import DataError
 
 type Message = dict[str, Any]
 
+_MOST_VARIANTS = 64
+_FIXED_VARIABLES = ("_token", "own_bos", "messages", "tools", "add_generation_prompt")
+_SYSTEM: Message = {"role": "system", "content": "S;"}
 _QUESTION: Message = {"role": "user", "content": "Q?"}
 _ANSWER: Message = {"role": "assistant", "content": "A!"}
 _THOUGHTFUL_ANSWER: Message = {"role": "assistant", "content": "<think>\nT.\n</think>\n\nA!"}
@@ -26,11 +30,14 @@ class Template:
         end_of_turn: the control token that closes an answer.
         closing: the text after the last answer's end-of-turn token.
         rewrites_answers: whether an answer reads differently once a later question follows it.
+        knows_tools, knows_reasoning: whether it reads a message's "tool_calls" and "reasoning_content".
     """
 
     def __init__(self, source: str, variables: Mapping[str, Any], control_tokens: Sequence[str]) -> None:
         self._source = source
         self._variables = {"tools": None, "documents": None, **variables}
+        self._control_tokens, self._variants = control_tokens, dict[str, Template]()
+        self.knows_tools, self.knows_reasoning = "tool_calls" in source, "reasoning_content" in source
 
         asked = self.render([_QUESTION])
         prompted = [self.render([_QUESTION], True), self.render([_QUESTION], True, enable_thinking=True)]
@@ -61,6 +68,28 @@ class Template:
         except Exception as error:  # a template can fail in any way
             raise DataError(f"the chat template refuses this conversation: {error}") from error
 
+    def with_variables(self, variables: Mapping[str, Any]) -> Template:
+        """For a record with its own. They may move the generation prompt's end, so it is probed again."""
+        if (key := repr(variables)) not in self._variants:
+            if fixed := [name for name in variables if name.endswith(_FIXED_VARIABLES)]:
+                raise DataError(f'a record cannot set the template variable "{fixed[0]}".')
+            if len(self._variants) == _MOST_VARIANTS:
+                self._variants.clear()
+            with suppress(ValueError):
+                variant = Template(self._source, {**self._variables, **variables}, self._control_tokens)
+                if (variant.header, variant.end_of_turn) == (self.header, self.end_of_turn):
+                    self._variants[key] = variant
+        if key not in self._variants:
+            raise DataError(f"with the variables {key:.100}, the chat template fails or marks its turns differently.")
+        return self._variants[key]
+
+    @cached_property
+    def default_system(self) -> str:
+        """What it writes where a conversation has no system turn."""
+        before, _, after = self.render([_SYSTEM, _QUESTION]).partition(_SYSTEM["content"])
+        plain = self.render([_QUESTION])
+        return plain[len(before) :].removesuffix(after) if plain.startswith(before) and plain.endswith(after) else ""
+
     def as_last_answer(self, system: list[Message], answer: Message) -> str:
         """`answer` as it reads at the end of a conversation, from its header up to its end-of-turn token."""
         text = self.render([*system, _QUESTION, answer])
@@ -74,11 +103,16 @@ class Template:
 
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
-        template = _sandbox().from_string(self._source)
+        template = _compile(self._source)
         return template, {**template.globals, **self._variables}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> Any:
+    return _sandbox().from_string(source)
 
 
 @cache

@@ -60,7 +60,9 @@ class Drafter:
         """`kinds` are the kinds of media that a sample may have. A packed row is padded to `length`."""
         self._batcher, self._room, self._dummies, self._kinds = mixture.batcher, room, dummies, kinds
         has_documents = any(source.dataset.document_ends for source in mixture.windows)
-        self._layout = Layout("padded" if room is None else "packed", length, bool(mixture.windows), has_documents)
+        self._layout = Layout(
+            "padded" if room is None else "packed", length, bool(mixture.windows), has_documents, mixture.objective
+        )
         self._seed = seed
         is_plain = len(mixture.sources) == len(mixture.windows) == 1 and not (room or dummies or has_documents)
         self._plain_windows = mixture.windows[0] if is_plain else None
@@ -75,14 +77,13 @@ class Drafter:
             for slot, record in zip(order.slots, order.records, strict=True):
                 source, limit, index = self._locate(record)
                 sample = source.sample(index, limit, (self._seed, order.epoch, slot))
-                if sample.tokens.kinds & ~self._kinds:  # this rank alone would call the vision tower twice
+                if any(side.tokens.kinds & ~self._kinds for side in sample.sides):
+                    # This rank alone would call the vision tower twice.
                     assert isinstance(source, ConversationDataset)
                     cause = f"no record with its kind of media could be read when the data was indexed. {_REBUILD}"
                     sample = source.skip(DataError(cause, sample.origin))
                 samples.append(sample)
-            if self._room is not None and not self._room.holds(
-                sum(map(len, samples)), sum([sample.tokens.patches for sample in samples])
-            ):
+            if self._room is not None and not self._room.holds(*_size(samples)[:2]):
                 samples = list(map(self._as_planned, samples, order.records, order.planned, strict=False))
             return self._batcher.draft(samples, self._layout, self._dummies)
         except DataError as error:
@@ -103,20 +104,33 @@ class Drafter:
         assert self._room is not None
         tokens, supervised, patches, *_ = planned
         source, limit, index = self._locate(record)
-        limit = replace(limit, max_length=tokens or 1, name="its length when it was indexed")
+        limit = limit.within(tokens or 1, "its length when it was indexed")
         if self._room.patches is not None:
             limit = replace(limit, max_patches=patches)
-        now = sample.tokens
-        fits = len(now.ids) <= tokens and now.patches <= limit.max_patches and bool(now.patches) == bool(patches)
+        now = _size([sample])
+        fits = now.tokens <= tokens and now.patches <= limit.max_patches and bool(now.patches) == bool(patches)
         if fits or sample.error is not None or isinstance(source, WindowSource):
             return sample
         try:
-            shrunk = source.read(index, limit).tokens
+            shrunk = source.read(index, limit)
         except DataError:
             pass
         else:
-            if shrunk.supervised == supervised and bool(shrunk.patches) == bool(patches):
-                return replace(sample, tokens=shrunk, fitted=(*{*sample.fitted, "shrunk"},))
+            if (size := _size([shrunk])).supervised == supervised and bool(size.patches) == bool(patches):
+                fitted = (*{*sample.fitted, "shrunk"},)
+                return replace(shrunk, fitted=fitted, augment=sample.augment, error_budget=sample.error_budget)
         then = f"had {tokens:,}" if tokens else "could not be read"
-        cause = f"it has {len(sample):,} tokens but {then} when it was indexed, and no longer fits its row."
+        cause = f"it has {now.tokens:,} tokens but {then} when it was indexed, and no longer fits its row."
         return source.skip(DataError(f"{cause} {_REBUILD}", sample.origin))
+
+
+class _Size(NamedTuple):
+    tokens: int
+    patches: int
+    supervised: int
+
+
+def _size(samples: list[Sample]) -> _Size:
+    sides = [side.tokens for sample in samples for side in sample.sides]
+    tokens, patches = sum([len(side.ids) for side in sides]), sum([side.patches for side in sides])
+    return _Size(tokens, patches, sum([side.supervised for side in sides]))

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from vlm_data.chat import Markup
 from vlm_data.checkpoint import Checkpoint
+from vlm_data.conversation import Kind
+from vlm_data.grounding import Notation, Size
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
 from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import Tower
@@ -30,6 +32,9 @@ class Family:
     takes_extra_keys: ClassVar[bool] = True  # a packed row's boundaries, num_items_in_batch and shift_labels
     needs_pixels: ClassVar[bool] = False  # even in a batch of text
     dummy_texts: ClassVar[tuple[str, ...]] = ()  # one for each such key, the images' first
+    media_text: ClassVar[Mapping[Kind, str]] = {}  # what stands for each, before `markup`
+    box_markup: ClassVar[Notation] = Notation()
+    box_format: ClassVar[str] = "markup"  # what it was trained on: that, or "plain" lists of numbers
     dummy_plan: ImagePlan
     transform: MediaTransform | None = None
 
@@ -61,6 +66,10 @@ class Family:
     def video_text(self, plan: VideoPlan) -> str:
         """What a video's one placeholder stands for, with a placeholder for each step."""
         return self.video_token * plan.steps
+
+    def box_sides(self, plan: ImagePlan) -> Size:
+        """What an image's width and height count as in a box."""
+        return 1000, 1000
 
     def pixel_key(self, plan: MediaPlan) -> str:
         return self.video_key if plan.kind == "video" else "pixel_values"

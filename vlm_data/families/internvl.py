@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from vlm_data.chat import Markup
 from vlm_data.checkpoint import Checkpoint
+from vlm_data.conversation import Kind
 from vlm_data.families.base import Family
+from vlm_data.grounding import Notation
 from vlm_data.transforms.base import check_plain_pipeline
 from vlm_data.transforms.internvl import InternVLTiling
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
@@ -49,7 +51,11 @@ class InternVL(Family):
     settings = ("min_tiles", "max_tiles", "fps", "max_frames", "frame_prefix", "video_backend")
     image_token = video_token = _CONTEXT
     control_tokens = (_START, _CONTEXT, _END)
+    media_text: ClassVar[Mapping[Kind, str]] = {"image": _CONTEXT, "video": "<video>"}
     dummy_texts = (_CONTEXT,)
+    box_markup = Notation(
+        "<ref>{}</ref>", "<box>[[{}, {}, {}, {}]]</box>", "<box>[[{}, {}]]</box>", ("]</box><box>[", ", ")
+    )
     transform: InternVLTiling
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from vlm_data.chat import Markup
 from vlm_data.checkpoint import Checkpoint
+from vlm_data.conversation import Kind
 from vlm_data.families.base import Family
+from vlm_data.grounding import Notation, Size
 from vlm_data.transforms.base import check_plain_pipeline
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
 from vlm_data.transforms.qwen import Qwen3Patchify, QwenPatchify, grids
@@ -37,7 +39,13 @@ class QwenVL(Family):
     control_tokens = (_START, _IMAGE, _VIDEO, _END)
     video_key = "pixel_values_videos"
     position_axes = (4,)
-    dummy_texts = (_START + _IMAGE + _END, _START + _VIDEO + _END)
+    media_text: ClassVar[Mapping[Kind, str]] = {"image": _START + _IMAGE + _END, "video": _START + _VIDEO + _END}
+    dummy_texts = tuple(media_text.values())
+    box_markup = Notation(
+        ref="<|object_ref_start|>{}<|object_ref_end|>",
+        box="<|box_start|>({},{}),({},{})<|box_end|>",
+        point="<|box_start|>({},{})<|box_end|>",
+    )
     transform: QwenPatchify
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -111,7 +119,9 @@ class QwenVL(Family):
 
 
 class Qwen25VL(QwenVL):
-    """A video's time positions follow its seconds."""
+    """A video's time positions follow its seconds, and boxes are in pixels of the resized image."""
+
+    box_format = "plain"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -122,6 +132,9 @@ class Qwen25VL(QwenVL):
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:
         return _is_qwen_vl(checkpoint) and _generation(checkpoint) in ("qwen2_5_vl", "Qwen2_5_VLProcessor")
+
+    def box_sides(self, plan: ImagePlan) -> Size:
+        return plan.columns * self.transform.patch_size, plan.rows * self.transform.patch_size
 
     def media_inputs(self, plans: Sequence[MediaPlan], has_dummy: bool) -> dict[str, torch.Tensor]:
         inputs = super().media_inputs(plans, has_dummy)
@@ -139,6 +152,8 @@ class Qwen25VL(QwenVL):
 
 class Qwen3VL(QwenVL):
     """Each step of a video is like an image, with its time written before it."""
+
+    box_format = "plain"
 
     @classmethod
     def serves(cls, checkpoint: Checkpoint) -> bool:

@@ -57,7 +57,7 @@ def _tiles(key: str, value: Any) -> int | None:
 
 Readers = dict[str, Callable[[str, Any], Any]]
 _SIZES: Readers = dict.fromkeys(("min_pixels", "max_pixels", "resized_height", "resized_width"), _count)
-_IMAGE_OPTIONS: Readers = {"detail": _tiles, "max_dynamic_patch": _count, **_SIZES}
+IMAGE_OPTIONS: Readers = {"detail": _tiles, "max_dynamic_patch": _count, **_SIZES}
 # Another name comes before the option that it stands for, which wins where both are given.
 VIDEO_OPTIONS: Readers = {
     **dict.fromkeys(("raw_fps", "sample_fps", "fps", "total_pixels"), _amount),
@@ -89,7 +89,7 @@ def read_media(value: Any, kind: Kind) -> MediaPart:
 
 def read_options(fields: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
     options = {}
-    for key, read in (_IMAGE_OPTIONS if kind == "image" else VIDEO_OPTIONS).items():
+    for key, read in (IMAGE_OPTIONS if kind == "image" else VIDEO_OPTIONS).items():
         if fields.get(key) is not None and (value := read(key, fields[key])) is not None:
             options[_OTHER_NAMES.get(key, key)] = value
     return options
@@ -111,5 +111,7 @@ def _is_still(entry: Any) -> bool:
 
 
 def _source_in(fields: Mapping[str, Any], kind: Kind) -> Any:
-    keys = (kind, f"{kind}_url", "bytes", "url", "path", "value", "frames")
+    if fields.get("type") == "base64":  # Anthropic's
+        return f"data:;base64,{fields.get('data')}"
+    keys = (kind, f"{kind}_url", "bytes", "url", "path", "value", "frames", "source")
     return next((fields[key] for key in keys if fields.get(key) is not None), None)

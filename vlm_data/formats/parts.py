@@ -1,141 +1,93 @@
-"""The content of a turn: text, typed parts, and the tags that stand for a record's listed images and videos."""
+"""The content of a message: text, or typed parts."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from vlm_data.conversation import Kind, MediaPart, Turn
+from vlm_data.conversation import Call, Part, Ref
 from vlm_data.errors import DataError
-from vlm_data.formats.media import LISTED, read_media
+from vlm_data.formats.boxes import read_box
+from vlm_data.formats.media import read_media
+from vlm_data.formats.tools import read_calls
+from vlm_data.formats.values import as_list, is_empty
+
+NO_AUDIO = "it has audio, which these models cannot take."
 
 _CONTENT_KEYS = ("text", "image", "image_url", "video", "video_url", "audio")
+_TYPES = "text, image, image_url, video, video_url, box, point, ref, reasoning, tool_call or tool_result"
 
 
-def as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
+class Thought(NamedTuple):
+    text: str
 
 
-def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
+class Result(NamedTuple):
+    """A tool's, inside a user's message, as Anthropic has it."""
+
+    content: Any
+    call_id: Any
 
 
-def same_names(first: list[Any], second: list[Any]) -> bool:
-    """Whether two lists name the same files. Media in memory are not compared."""
-    return all(isinstance(source, str) for source in (*first, *second)) and first == second
+type Piece = Part | Thought | Call | Result
 
 
-def read_content(content: Any) -> list[str | MediaPart]:
+def read_content(content: Any) -> list[Piece]:
     if isinstance(content, str):
         return [content]
-    if content is None:
-        raise DataError('it has no "content" or "value".')
-    parts: list[str | MediaPart] = []
-    for part in map(_read_part, as_list(content)):
-        if isinstance(part, str) and parts and isinstance(parts[-1], str):
-            parts[-1] += part
+    return joined(piece for part in as_list(content) for piece in _read_part(part))
+
+
+def joined[Item](pieces: Iterable[Item | str]) -> list[Item | str]:
+    """So that no two strings are neighbours, and a tag may lie across them."""
+    result: list[Item | str] = []
+    texts: list[str] = []
+    for piece in pieces:
+        if isinstance(piece, str):
+            texts.append(piece)
         else:
-            parts.append(part)
-    return parts
+            result += ["".join(texts), piece] if texts else [piece]
+            texts = []
+    return [*result, "".join(texts)] if texts else result
 
 
-def place_media(turns: list[Turn], listed: list[MediaPart], kind: Kind, tags: Sequence[str]) -> list[Turn]:
-    """Put the record's list of one kind where its bare parts or tags are, or else before the first question.
-
-    Of `tags`, the first that the text has counts.
-    """
-    bare = sum(_is_bare(part, kind) for turn in turns for part in turn.parts if not isinstance(part, str))
-    if not listed and not bare:
-        return turns  # with no list to refer to, a tag is just text
-    if any(_is_bare(part, kind) for part in listed):
-        raise DataError(f'an entry of "{kind}s" is empty.')
-    waiting = iter(listed)
-    if bare:
-        _check_count(bare, f"{kind} part", kind, len(listed))
-        return [Turn(turn.role, [_fill(part, kind, waiting) for part in turn.parts]) for turn in turns]
-    for tag in tags:
-        if count := sum(_count_tags(turn, tag) for turn in turns if turn.role != "assistant"):
-            _check_count(count, f"{tag} tag", kind, len(listed))
-            return [turn if turn.role == "assistant" else _split_at_tags(turn, tag, waiting) for turn in turns]
-    return _prepend(turns, listed, kind)
-
-
-def _prepend(turns: list[Turn], listed: list[MediaPart], kind: Kind) -> list[Turn]:
-    parts = [part for turn in turns for part in turn.parts if isinstance(part, MediaPart)]
-    if typed := [part.source for part in parts if part.kind == kind]:
-        if same_names(typed, [part.source for part in listed]):
-            waiting = iter(listed)  # the same ones again, maybe with options
-            return [Turn(turn.role, [_fill(part, kind, waiting, True) for part in turn.parts]) for turn in turns]
-        raise DataError(f'the turns name their own {kind}s, and "{kind}s" lists others with no tag for them.')
-    first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
-    if first is None or any(turn.parts == [f"<{kind}>"] for turn in turns):  # there, the image is the answer
-        raise DataError(f"the {kind}s have no place: put {_article(kind)} <{kind}> tag for each in a user turn.")
-    return [*turns[:first], Turn("user", [*listed, *turns[first].parts]), *turns[first + 1 :]]
-
-
-def _read_part(part: Any) -> str | MediaPart:
+def _read_part(part: Any) -> Iterable[Piece]:
     if isinstance(part, str):
-        return part
+        return [part]
     if not isinstance(part, Mapping):
         raise DataError(f"content must be text or a list of typed parts, not {part!r:.40}.")
-    held = [key for key in _CONTENT_KEYS if not is_empty(part.get(key))]
+    held = [key for key in _CONTENT_KEYS if key in part and not is_empty(part[key])]
     if len(held) > 1:
         raise DataError(f'a part holds both "{held[0]}" and "{held[1]}". Make it two parts.')
-    kind = part.get("type") or (held[0] if held else None)
-    if kind in ("image", "image_url"):
-        return read_media(part, "image")
-    if kind in ("video", "video_url"):
-        return read_media(part, "video")
-    if kind != "text":
-        raise DataError(
-            f"a part of type {kind!r:.40} is not supported; use text, image, image_url, video or video_url."
-        )
+    match kind := part.get("type") or (held[0] if held else None):
+        case "image" | "image_url" | "input_image":
+            return [read_media(part, "image")]
+        case "video" | "video_url":
+            return [read_media(part, "video")]
+        case "audio" | "audio_url" | "input_audio":
+            raise DataError(NO_AUDIO)
     if held and held != ["text"]:
-        raise DataError(f'a text part holds "{held[0]}". Give it that type.')
-    text = part.get("value") if part.get("text") is None else part["text"]
-    if not isinstance(text, str):
-        raise DataError(f'the "text" of a text part must be a string, not {text!r:.40}.')
+        raise DataError(f'a {kind!s:.40} part holds "{held[0]}". Give it that type.')
+    match kind:
+        case "text" | "input_text" | "output_text":
+            return [_text(part, "text")]
+        case "reasoning" | "thinking":
+            return [Thought(_text(part, kind))]
+        case "ref":
+            return [Ref(_text(part, "ref"))]
+        case "box" | "bbox" | "point":
+            box = read_box(_first(part, (kind, "box", "bbox", "value")), part.get("image_id"))
+            return [box] if is_empty(part.get("label")) else [Ref(_text(part, "label")), box]
+        case "tool_call" | "tool_use":
+            return read_calls(_first(part, (kind, "value")) or part)
+        case "tool_result":
+            return [Result(part.get("content") or "", part.get("tool_use_id"))]
+    raise DataError(f"a part of type {kind!r:.40} is not supported; use {_TYPES}.")
+
+
+def _first(part: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    return next((part[key] for key in keys if part.get(key) is not None), None)
+
+
+def _text(part: Mapping[str, Any], key: str) -> str:
+    if not isinstance(text := part.get(key), str) and not isinstance(text := _first(part, (key, "text", "value")), str):
+        raise DataError(f'the "{key}" of a part must be a string, not {text!r:.40}.')
     return text
-
-
-def _is_bare(part: MediaPart, kind: Kind) -> bool:
-    return part.kind == kind and isinstance(part.source, str) and part.source == LISTED
-
-
-def _fill(part: str | MediaPart, kind: Kind, waiting: Iterator[MediaPart], named_too: bool = False) -> str | MediaPart:
-    if isinstance(part, str) or not (_is_bare(part, kind) or (named_too and part.kind == kind)):
-        return part
-    listed = next(waiting)
-    return replace(listed, options={**listed.options, **part.options})
-
-
-def _count_tags(turn: Turn, tag: str) -> int:
-    return sum(part.count(tag) for part in turn.parts if isinstance(part, str))
-
-
-def _split_at_tags(turn: Turn, tag: str, waiting: Iterator[MediaPart]) -> Turn:
-    parts: list[str | MediaPart] = []
-    for part in turn.parts:
-        if not isinstance(part, str):
-            parts.append(part)
-            continue
-        for number, text in enumerate(part.split(tag)):
-            if number:
-                parts.append(replace(next(waiting), tagged=True))
-            if text:
-                parts.append(text)
-    return Turn(turn.role, parts)
-
-
-def _check_count(places: int, place: str, kind: Kind, files: int) -> None:
-    if places != files:
-        fix = "Add the file or remove" if places > files else "Remove the file or add"
-        raise DataError(
-            f'the text has {places} {place}{"s" * (places != 1)} but "{kind}s" lists {files} file{"s" * (files != 1)}. '
-            f"{fix} {_article(kind)} {place}."
-        )
-
-
-def _article(kind: Kind) -> str:
-    return "an" if kind == "image" else "a"

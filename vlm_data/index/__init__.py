@@ -5,7 +5,6 @@ so another row size or world size costs little.
 """
 
 from dataclasses import replace
-from importlib.metadata import version
 
 import numpy as np
 
@@ -40,15 +39,17 @@ class Index:
         if limit is None:
             return whole.costs
         over = np.flatnonzero((whole.costs["tokens"] > limit.max_length) | (whole.costs["patches"] > limit.max_patches))
-        name = digest_of([limit.max_length, limit.max_patches, limit.overflow, float(limit.min_media_fraction)])
+        pair = [limit.max_pair_length] if limit.max_pair_length else []
+        name = digest_of([limit.max_length, limit.max_patches, limit.overflow, float(limit.min_media_fraction), *pair])
         return (
             self._table(name, Job(self._dataset, limit, over, self._workers), whole).costs if len(over) else whole.costs
         )
 
     def _table(self, name: str, job: Job, whole: Table | None) -> Table:
         if name not in self._tables:
+            dataset = self._dataset
             key = digest_of(
-                [version("vlm-data"), self._dataset.identity, self._dataset.media_folders, name, whole and whole.digest]
+                [dataset.code_version, dataset.identity, dataset.media_folders, name, whole and whole.digest]
             )
             store, wanted = Store(self._dataset.cache_dir / "costs" / key), self.digests.get(name)
             try:

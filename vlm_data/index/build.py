@@ -30,15 +30,19 @@ def measure(dataset: ConversationDataset, limit: LengthLimit | None, indices: Se
     costs, errors, work = [], [], dataset.processor.work
     for index in indices:
         try:
-            tokens = dataset.read(index, limit).tokens
+            sides = [side.tokens for side in dataset.read(index, limit).sides]
         except DataError as error:
             errors.append(DataError(error.cause, error.origin))
             costs.append((0, 0, 0, 0, 0))
         else:
-            # The vision tower's attention stays within each step of a video.
-            steps = [plan.step.cells for _, plan in tokens.media for _ in range(plan.steps)]
-            patches, estimate = min(tokens.patches, _LARGEST), min(work.estimate(len(tokens.ids), steps), _LARGEST)
-            costs.append((len(tokens.ids), tokens.supervised, patches, estimate, tokens.kinds))
+            length = supervised = patches = estimate = kinds = 0
+            for tokens in sides:
+                # The vision tower's attention stays within each step of a video.
+                steps = [plan.step.cells for _, plan in tokens.media for _ in range(plan.steps)]
+                length, supervised = length + len(tokens.ids), supervised + tokens.supervised
+                patches, estimate = patches + tokens.patches, estimate + work.estimate(len(tokens.ids), steps)
+                kinds |= tokens.kinds
+            costs.append((length, supervised, min(patches, _LARGEST), min(estimate, _LARGEST), kinds))
     return np.array(costs, COSTS), errors
 
 

@@ -17,7 +17,7 @@ class Evaluation:
 
     def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
         self._accelerator, self._loader = accelerator, loader
-        self._totals = torch.zeros(2, device=accelerator.device)  # loss and tokens
+        self._totals = torch.zeros(2, device=accelerator.device)  # the loss, and what it is a mean over
         self._batch = Batch()
 
     def __enter__(self) -> Evaluation:
@@ -34,12 +34,12 @@ class Evaluation:
     def add(self, batch: Batch, loss: torch.Tensor | None) -> None:
         if loss is not None:
             self._totals[0] += loss.float() * (batch.num_items_in_batch or 0)
-            self._totals[1] += batch.supervised
+            self._totals[1] += batch.num_items
         self._batch = batch
 
     def gather(self, tensors: Any) -> Any:
         return gather(self._accelerator, tensors, self._batch)
 
     def mean_loss(self) -> float:
-        loss, tokens = self._accelerator.reduce(self._totals, "sum")
-        return float(loss / tokens)
+        loss, items = self._accelerator.reduce(self._totals, "sum")
+        return float(loss / items)

@@ -142,11 +142,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     ) -> Any:
         """A batch's count is one rank's share. If Trainer is told a count, it takes it for that of all ranks."""
         if self.compute_loss_func is not None:
+            if "labels" in vars(inputs):
+                raise ValueError("compute_loss_func is not told of weights or preferences. Override compute_loss.")
             ranks = data_parallel_ranks(self.accelerator)[1] if self.args.average_tokens_across_devices else 1
             return super().compute_loss(model, inputs, return_outputs, ranks * (inputs.num_items_in_batch or 1))
         if "num_items_in_batch" in inputs:
             return super().compute_loss(model, inputs, return_outputs)
-        outputs = model(**inputs)  # the original InternVL
+        # With weights, or for the original InternVL.
+        outputs = model(**{key: value for key, value in inputs.items() if key not in vars(inputs)})
         loss = batch_loss(outputs.logits, inputs)
         return (loss, outputs) if return_outputs else loss
 
@@ -170,6 +173,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return output
 
     def prediction_step(self, model: Any, inputs: Batch, *others: Any, **options: Any) -> Any:
+        inputs.setdefault("labels", inputs.labels.to(inputs.input_ids.device))  # or Trainer would compute no loss
         loss, logits, labels = super().prediction_step(model, inputs, *others, **options)
         self._evaluation.add(inputs, loss)
         if isinstance(logits, tuple):  # with the vision tower's outputs, which have no row for each sample

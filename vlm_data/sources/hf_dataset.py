@@ -1,8 +1,15 @@
-"""A Hugging Face `Dataset`, read without the decoding that its media columns would do at every access."""
+"""A Hugging Face `Dataset`, read from its Arrow table, so that its media columns decode nothing."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+from vlm_data.files import made_once
+from vlm_data.fingerprint import digest_of
+from vlm_data.sources.arrow_rows import ArrowRows
 
 
 def is_plain_hf_dataset(data: Any) -> bool:
@@ -11,30 +18,37 @@ def is_plain_hf_dataset(data: Any) -> bool:
     return library is not None and isinstance(data, library.Dataset) and data.format["type"] != "custom"
 
 
-def without_decoding(dataset: Any) -> Any:
-    view = dataset.with_format(**dataset.format | {"type": None})  # a copy with its own features, on the same table
-    for medium in _media(view.info.features):
-        medium.decode = False
-    return view
+class HuggingFaceRows:
+    def __init__(self, dataset: Any) -> None:
+        shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+        self._dataset = dataset.with_format(None).select_columns(shown or dataset.column_names)
 
+    def __len__(self) -> int:
+        return len(self._dataset)
 
-def rows_without_media(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Columns that are only media may be most of a terabyte. Like media files, they are left out of a digest."""
-    kept = [name for name, feature in dataset.features.items() if not _is_media(getattr(feature, "feature", feature))]
-    for table in dataset.with_format("arrow", columns=kept).iter(1000):
-        yield from table.to_pylist()
+    def __getitem__(self, index: int) -> Any:
+        rows, order = self._table
+        return rows.record(rows.slice(index if order is None else int(order[index])))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_dataset": self._dataset}  # which pickles a table on disk as its path
 
-def _is_media(feature: Any) -> bool:
-    library = sys.modules["datasets"]
-    return isinstance(feature, library.Image | library.Video)
+    def digest(self, cache: Path) -> str:
+        """The library's fingerprint differs between copies, so it only names the place where ours is kept."""
+        with suppress(OSError):
+            place = cache / "digests" / digest_of([self._dataset._fingerprint, len(self)])
+            return made_once(place, lambda out: out.write(digest_of(self._without_media()).encode())).read_text()
+        return digest_of(self._without_media())
 
+    @cached_property
+    def _table(self) -> tuple[ArrowRows, Any]:
+        table, order = self._dataset.data, self._dataset._indices  # `select` and `shuffle` leave the table as it is
+        return ArrowRows(table.to_batches(), table.schema), order and order.column(0).to_numpy()
 
-def _media(feature: Any) -> Iterator[Any]:
-    if _is_media(feature):
-        yield feature
-    elif isinstance(feature, Mapping):
-        for field in feature.values():
-            yield from _media(field)
-    elif hasattr(feature, "feature"):  # a list
-        yield from _media(feature.feature)
+    def _without_media(self) -> Iterator[dict[str, Any]]:
+        """Columns that are only media may be most of a terabyte. Like media files, they are left out of a digest."""
+        library, features = sys.modules["datasets"], self._dataset.features.items()
+        media = library.Image | library.Video
+        kept = [name for name, feature in features if not isinstance(getattr(feature, "feature", feature), media)]
+        for table in self._dataset.with_format("arrow", columns=kept).iter(1000):
+            yield from table.to_pylist()

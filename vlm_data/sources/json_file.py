@@ -1,72 +1,33 @@
-"""JSON arrays and JSONL, read by offset. Memory holds three integers a record."""
+"""JSON arrays and JSONL."""
 
-import codecs
-import mmap
-import os
 import re
 from array import array
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from vlm_data.errors import DataError, Origin
-from vlm_data.fingerprint import digest
+from vlm_data.errors import DataError
+from vlm_data.sources.text_file import BLOCK, NOT_UTF8, Content, Span, TextFile, count_lines
 
-MAX_RECORD_BYTES = 256 << 20
-TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes."
-PARSE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+PARSE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
-_BLOCK = 1 << 18
-_Span = tuple[int, int, int]  # offset, size, line
 _VISIBLE = re.compile(rb"\S")
 _NEXT_ITEM = re.compile(rb"[^\s,]")
 _INDENTED_OBJECT = re.compile(rb'\{[ \t]*\r?\n\s*"')
 
 
-class JsonFile:
+class JsonFile(TextFile):
     """The content decides between an array and lines, since people give either suffix to both."""
 
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._path = path.absolute()
-        self.folder = self._path.parent
-        with self._path.open("rb") as file:
-            self._stamp = _stamp(file.fileno())
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self._stamp[0] else b""
-        self._spans = self._find_records(data)
-        self.digest = digest(data)
+    def _parse(self, record: bytes) -> Any:
+        return parse_json(record)
 
-    def __len__(self) -> int:
-        return len(self._spans) // 3
-
-    def read(self, index: int) -> tuple[Any, Origin]:
-        offset, size, line = self._spans[3 * index : 3 * index + 3]
-        origin = Origin(self.name, index, line)
-        if size > MAX_RECORD_BYTES:
-            raise DataError(TOO_LARGE, origin)
-        # Opened for each read, so threads and forked workers share no position and many files hold no descriptors.
-        try:
-            with self._path.open("rb", buffering=0) as file:
-                if _stamp(file.fileno()) != self._stamp:
-                    raise DataError("the file changed after the dataset was opened. Open it again.", origin)
-                file.seek(offset)
-                return msgspec.json.decode(file.read(size)), origin
-        except OSError as error:
-            raise DataError(f"cannot read the file: {error.strerror}.", origin) from error
-        except PARSE_ERRORS as error:
-            raise DataError(explain(error), origin) from None
-
-    def _find_records(self, data: mmap.mmap | bytes) -> array[int]:
-        if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            raise DataError(f"{self.name}: the file is UTF-16. Save it as UTF-8.")
-        start = 3 if data[:3] == codecs.BOM_UTF8 else 0
-        first = _VISIBLE.search(data, start)
-        if first is None:
-            raise DataError(f"{self.name}: the file holds no records.")
+    def _find_records(self, data: Content, start: int) -> array[int]:
+        if (first := _VISIBLE.search(data, start)) is None:
+            return array("q")
         if first[0] == b"[" or _INDENTED_OBJECT.match(data, first.start()):
             return array("q", chain.from_iterable(self._document_spans(data, first.start())))
         if first[0] != b"{":
@@ -74,7 +35,7 @@ class JsonFile:
             raise DataError(f"{self.name}: not JSON or JSONL. It starts with {found!r}, where [ or {{ should be.")
         return _line_spans(data, start)
 
-    def _document_spans(self, data: mmap.mmap | bytes, start: int) -> Iterator[_Span]:
+    def _document_spans(self, data: Content, start: int) -> Iterator[Span]:
         """The items of an array, or the one object that is the whole file."""
         is_array = data[start : start + 1] == b"["
         document = memoryview(data)[start:]
@@ -86,24 +47,22 @@ class JsonFile:
                 items = [msgspec.json.decode(document, type=msgspec.Raw)]
         except PARSE_ERRORS as error:
             byte = re.search(r"\(byte (\d+)\)", str(error))
-            line = 1 + _count_lines(data, 0, start + int(byte[1]) if byte else len(data) - 1)
+            line = 1 + count_lines(data, 0, start + int(byte[1]) if byte else len(data) - 1)
             raise DataError(f"{self.name}:{line}: {explain(error)}") from None
-        if not items:
-            raise DataError(f"{self.name}: the file holds no records.")
         position, counted, line = start + is_array, 0, 1
         for item in items:
             match = _NEXT_ITEM.search(data, position)
             assert match is not None
-            line += _count_lines(data, counted, match.start())
+            line += count_lines(data, counted, match.start())
             counted, position = match.start(), match.start() + len(item)
             yield counted, len(item), line
 
 
-def _line_spans(data: mmap.mmap | bytes, start: int) -> array[int]:
+def _line_spans(data: Content, start: int) -> array[int]:
     content, spans, line = np.frombuffer(data, np.uint8), array("q"), 1
-    for block in range(start, len(data), _BLOCK):
-        ends = block + np.flatnonzero(content[block : block + _BLOCK] == ord("\n"))
-        if block + _BLOCK >= len(data) and content[-1] != ord("\n"):
+    for block in range(start, len(data), BLOCK):
+        ends = block + np.flatnonzero(content[block : block + BLOCK] == ord("\n"))
+        if block + BLOCK >= len(data) and content[-1] != ord("\n"):
             ends = np.append(ends, len(data))
         starts = np.concatenate([[start], ends + 1])
         starts, start = starts[:-1], starts[-1]
@@ -116,20 +75,16 @@ def _line_spans(data: mmap.mmap | bytes, start: int) -> array[int]:
     return spans
 
 
-def _count_lines(data: mmap.mmap | bytes, start: int, end: int) -> int:
-    if end - start <= _BLOCK:
-        return data[start:end].count(b"\n")
-    return sum(_count_lines(data, at, min(at + _BLOCK, end)) for at in range(start, end, _BLOCK))
-
-
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+def parse_json(text: bytes | str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except PARSE_ERRORS as error:
+        raise DataError(explain(error)) from None
 
 
 def explain(error: Exception) -> str:
     if "utf-8" in str(error).lower():
-        return "the text is not UTF-8. Save the file as UTF-8."
+        return NOT_UTF8
     if isinstance(error, RecursionError):
         return "the JSON is nested too deeply."
     if "trailing characters" in str(error):

@@ -11,21 +11,21 @@ from typing import Any, BinaryIO
 
 import msgspec
 import pyarrow
-import pyarrow.parquet
 
 from vlm_data.errors import DataError, Origin
-from vlm_data.sources.json_file import MAX_RECORD_BYTES, PARSE_ERRORS, TOO_LARGE, JsonFile, explain
+from vlm_data.sources.arrow_file import open_parquet, parquet_batches
+from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE
+from vlm_data.sources.json_file import PARSE_ERRORS, JsonFile, explain
+from vlm_data.sources.text_file import BLOCK, CODECS
 from vlm_data.text.encoding import Document
 
-_CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _JSON = (".jsonl", ".json", ".ndjson")
 _NOT_TEXT = {
     **dict.fromkeys((".csv", ".tsv", ".arrow"), "Save it as JSONL or Parquet."),
     **dict.fromkeys((".npy", ".bin"), "Save ids as an uncompressed .bin file of uint16 or uint32."),
 }
-ENDINGS = tuple(kind + codec for kind in (".txt", *_JSON, ".parquet") for codec in ("", *_CODECS))
-_BLOCK = 1 << 18
-_MOST_ROWS = 256  # of a Parquet file at a time, and fewer where they are books
+ENDINGS = tuple(kind + codec for kind in (".txt", *_JSON, ".parquet") for codec in ("", *CODECS))
+_MOST_ROWS = 256  # of a Parquet file at a time
 
 
 class Corpus:
@@ -49,7 +49,7 @@ class Corpus:
             self._finished += path.stat().st_size
 
     def _documents(self, path: Path, file: io.BufferedReader) -> Iterator[Document]:
-        codec = _CODECS.get(path.suffix.lower())
+        codec = CODECS.get(path.suffix.lower())
         kind = (path.with_suffix("") if codec else path).suffix.lower()
         if kind in _NOT_TEXT:
             raise DataError(f"{path}: it is not read as text. {_NOT_TEXT[kind]}")
@@ -61,7 +61,7 @@ class Corpus:
         if kind == ".txt" or (kind not in _JSON and start != b'{"'):  # shards have names such as part-0.gz
             yield _naming(path, _text_blocks(path, stream))
         elif not codec and (kind == ".json" or start[:1] == b"["):
-            records = JsonFile(path)
+            records = JsonFile(path, None)
             yield from (self._text_of(*records.read(index)) for index in range(len(records)))
         elif start[:1] == b"[":
             raise DataError(f"{path}: a compressed JSON array is not read. Unpack it, or save it as JSONL.")
@@ -86,13 +86,10 @@ class Corpus:
             is_packed = codec and not file.peek().startswith(b"PAR1")  # a.parquet.gzip often tells only of columns
             if is_packed:
                 shutil.copyfileobj(_unpacked(file, codec), plain)
-            table = pyarrow.parquet.ParquetFile(plain if is_packed else file, buffer_size=1 << 20, pre_buffer=False)
+            table = open_parquet(plain if is_packed else file)
             if self._field not in (names := table.schema_arrow.names):
                 raise DataError(f"{path}: {self._lacks_field(names)}")
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
-            rows = min(16 * _BLOCK // (row_bytes or 1) + 1, _MOST_ROWS)
-            batches = table.iter_batches(rows, columns=[self._field], use_threads=False)
+            batches = parquet_batches(table, _MOST_ROWS, columns=[self._field], use_threads=False)
             for row, text in enumerate(text for batch in batches for text in batch.column(0).to_pylist()):
                 yield text if isinstance(text, str) else self._text_of({self._field: text}, Origin(str(path), row))
 
@@ -110,7 +107,7 @@ class Corpus:
 
 
 def _unpacked(file: io.BufferedReader, codec: str | None) -> io.BufferedReader:
-    return io.BufferedReader(pyarrow.CompressedInputStream(file, codec), _BLOCK) if codec else file
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, codec), BLOCK) if codec else file
 
 
 def _text_blocks(path: Path, stream: BinaryIO) -> Iterator[str]:
@@ -118,7 +115,7 @@ def _text_blocks(path: Path, stream: BinaryIO) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), translate=True)
     line, block = 1, b"?"
     while block:
-        block = stream.read(_BLOCK)
+        block = stream.read(BLOCK)
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:

@@ -13,12 +13,13 @@ from vlm_data.errors import DataError, Origin
 from vlm_data.families.base import Family
 from vlm_data.fingerprint import digest
 from vlm_data.fitting import LengthLimit
+from vlm_data.layout import Layout
 from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.arrays import COSTS, Costs, Integers
 from vlm_data.text.dataset import TokenDataset
 
 _MOST_WINDOWS = 2**31 - 1
-_TEXT = Family(None)
+_TEXT, _PADDED = Family(None), Layout("padded")
 
 
 class WindowSource:
@@ -28,7 +29,7 @@ class WindowSource:
         batcher: that of the whole mixture.
     """
 
-    error_budget = None
+    error_budget = objective = None
 
     def __init__(self, dataset: TokenDataset, name: int | str, chosen: Integers | None) -> None:
         self.dataset, self._name, self._chosen = dataset, name, chosen
@@ -98,6 +99,7 @@ class WindowDraft(Draft):
         self._numbers, self._file, self._name = numbers, file, name
         self.supervised = targets.size - (seen and seen * (len(numbers) - numbers.count(0)))
         self._family, self._pixels, self._fitted = _TEXT, {}, []
+        self._layout, self.items, self._chosen = _PADDED, self.supervised, None
         self.skipped, self.allowance, self._num_items = [], 0, None
 
     def _integer_inputs(self) -> dict[str, Any]:

@@ -1,0 +1,172 @@
+"""Messages to turns: roles, weights, reasoning, tool calls and their results."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from vlm_data.conversation import Call, NextWeight, Role, Turn
+from vlm_data.errors import DataError
+from vlm_data.formats.parts import NO_AUDIO, Result, Thought, joined, read_content
+from vlm_data.formats.tools import read_calls
+from vlm_data.formats.values import as_list, is_empty, number, one_of, plain_json
+
+MAX_TURNS = 10_000
+MAX_WEIGHTS = 256  # in one answer
+
+_CALLING_ROLES = ("tool_call", "function_call")
+_NAMES: dict[Role, tuple[str, ...]] = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", *_CALLING_ROLES),
+    "tool": ("tool", "function", "observation", "tool_response"),
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+_WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "train", "training", "step_loss_mask")
+_MEDIA_KEYS = frozenset({"image", "images", "image_url", "video", "videos", "video_url"})
+_ONLY_THINKING = re.compile(r"\s*<think>.*</think>\s*", re.DOTALL)
+
+
+def read_turns(messages: list[Any]) -> list[Turn]:
+    if len(messages) > MAX_TURNS:
+        raise DataError(f"it has {len(messages):,} turns, over the limit of {MAX_TURNS:,}.")
+    turns: list[Turn] = []
+    for count, message in enumerate(messages):
+        try:
+            for turn in _read_message(message):
+                if turn.role == "assistant" and turns and _goes_on(turns[-1], messages[count - 1], message, turn):
+                    turn = _continued(turns.pop(), turn)
+                turns.append(turn)
+        except DataError as error:
+            raise DataError(f"turn {count + 1}: {error.cause}") from None
+    return _results_in_order(turns) if any(turn.call_id for turn in turns) else turns
+
+
+def role_name(message: Any) -> str | None:
+    name = (message.get("role") or message.get("from")) if isinstance(message, Mapping) else None
+    return None if name is None else str(name).strip().lower()
+
+
+def role_of(message: Any) -> Role | None:
+    return _ROLES.get(role_name(message) or "")
+
+
+def read_weight(fields: Mapping[str, Any], keys: tuple[str, ...]) -> float | None:
+    """The product of the weights and switches that are given."""
+    weight = None
+    for key in keys:
+        if not is_empty(fields.get(key)):
+            if (factor := number(fields[key])) is None or not 0 <= factor <= 1e6:
+                raise DataError(f'"{key}" must be true, false or a number from 0 to 1e6, not {fields[key]!r:.40}.')
+            weight = factor * (1.0 if weight is None else weight)
+    return weight
+
+
+def _read_message(message: Any) -> Iterator[Turn]:
+    if not isinstance(message, Mapping):
+        raise DataError(f"a turn must be an object, not {type(message).__name__}.")
+    if (role := _ROLES.get((name := role_name(message)) or "")) is None:
+        raise DataError(f'the "role" or "from" is {name!r:.40}, and must be one of {", ".join(_ROLES)}.')
+    content = message.get("content")
+    content = message.get("value") if content is None else content
+    if len(message) == 2 and isinstance(content, str) and name not in _CALLING_ROLES:
+        yield Turn(role, [content])
+        return
+
+    if message.get("audio") or message.get("audios"):
+        raise DataError(NO_AUDIO)
+    for key in _MEDIA_KEYS.intersection(message):
+        if not is_empty(message[key]):
+            raise DataError(f'"{key}" is not read on a turn. Make it a part of the content, or list it in the record.')
+    weight = read_weight(message, _WEIGHT_KEYS)
+    if weight and role != "assistant":
+        raise DataError(f'only answers have a weight. To train on a {role} turn too, remove it and use train_on="all".')
+    calls = read_calls(one_of(message, ("tool_calls", "function_call")))
+    thoughts = as_list(one_of(message, ("reasoning_content", "reasoning", "thinking")))
+    if content is None and not calls and not thoughts:
+        raise DataError('it has no "content" or "value".')
+    if name in _CALLING_ROLES:
+        content, written = _before_call(content)
+        calls += read_calls(written)
+
+    parts = []
+    for piece in read_content(_as_result(content) if role == "tool" else content):
+        if isinstance(piece, Result):
+            yield from _read_result(piece)
+        elif isinstance(piece, Call):
+            calls.append(piece)
+        elif isinstance(piece, Thought):
+            thoughts.append(piece.text)
+        else:
+            parts.append(piece)
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise DataError(f"reasoning must be text, not {thoughts!r:.60}.")
+    if role != "assistant" and (calls or thoughts):
+        raise DataError(f"a {role} turn has reasoning or a tool call, which only an answer can have.")
+    if parts or role != "user" or is_empty(content):
+        weights, call_id = (weight if weight is not None and role == "assistant" else 1.0,), message.get("tool_call_id")
+        yield Turn(role, joined(parts), weights, "\n".join(thoughts), tuple(calls), call_id and str(call_id))
+
+
+def _before_call(content: Any) -> tuple[str, Any]:
+    """LLaMA-Factory lets a think block stand before a call's JSON, and tags around it."""
+    if not isinstance(content, str):
+        return "", content
+    thinking = _ONLY_THINKING.match(content)
+    calls = content[thinking.end() :] if thinking else content
+    if calls.lstrip().startswith("<tool_call>"):
+        calls = [call.partition("</tool_call>")[0] for call in calls.split("<tool_call>")[1:]]  # type: ignore[assignment]
+    return thinking[0] if thinking else "", calls
+
+
+def _as_result(content: Any) -> Any:
+    """A tool may answer with data, which the model reads as JSON."""
+    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in as_list(content)]
+    if isinstance(content, str) or (kinds and all(str(kind).startswith(("text", "image", "video")) for kind in kinds)):
+        return content
+    return json.dumps(plain_json(content, "a tool's result"), ensure_ascii=False)
+
+
+def _read_result(result: Result) -> Iterator[Turn]:
+    return _read_message({"role": "tool", "content": result.content, "tool_call_id": result.call_id})
+
+
+def _goes_on(last: Turn, last_message: Mapping[str, Any], message: Mapping[str, Any], turn: Turn) -> bool:
+    """ms-swift and LLaMA-Factory write one answer as several messages: its reasoning, its text and each call."""
+    if last.role != "assistant" or (last.calls and any(turn.parts)):
+        return False
+    if role_name(message) in _CALLING_ROLES or any(
+        one.get("loss_scale") is not None for one in (last_message, message)
+    ):
+        return True
+    text = "".join(part for part in last.parts if isinstance(part, str))
+    return bool(_ONLY_THINKING.fullmatch(text) if text else last.reasoning and not last.calls)
+
+
+def _continued(first: Turn, second: Turn) -> Turn:
+    changes = first.weights[-1] != second.weights[0]
+    if changes and first.calls:
+        raise DataError("parallel tool calls must have the same weight.")
+    if len(first.weights) + changes > MAX_WEIGHTS:
+        raise DataError(f"one answer changes its weight more often than the limit of {MAX_WEIGHTS}.")
+    return Turn(
+        "assistant",
+        joined([*first.parts, *[NextWeight()] * changes, *second.parts]),
+        first.weights + second.weights * changes,
+        "\n".join(filter(None, (first.reasoning, second.reasoning))),
+        first.calls + second.calls,
+    )
+
+
+def _results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Most templates show no ids, so only its place ties a result to its call."""
+    ordered: list[Turn] = []
+    for role, group in groupby(turns, lambda turn: turn.role):
+        run = list(group)
+        if role == "tool" and ordered:
+            places = {call.id: place for place, call in enumerate(ordered[-1].calls)}
+            if all(turn.call_id in places for turn in run):
+                run.sort(key=lambda turn: places[turn.call_id])
+        ordered += run
+    return ordered

@@ -1,0 +1,104 @@
+"""Records as a dataset sees them: through a user's function, or once for each of their answers."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from vlm_data.conversation import MediaPart
+from vlm_data.errors import DataError
+from vlm_data.files import made_once
+from vlm_data.fingerprint import digest_of
+from vlm_data.formats import read_example
+from vlm_data.formats.placing import is_bare
+from vlm_data.formats.turns import read_turns
+from vlm_data.sources import Record, Records
+
+type Convert = Callable[[Any], Any]
+
+_MEDIA_KEYS = ("image", "images", "video", "videos")
+_SPOT_CHECKS = 64
+
+
+class ConvertedRecords:
+    def __init__(self, records: Records, convert: Convert) -> None:
+        self._records, self.folders, self._convert = records, records.folders, convert
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Record:
+        record = self._records[index]
+        try:
+            result = self._convert(_copied(record.fields))  # or a change to a record in memory would pile up
+        except Exception as error:
+            raise DataError(f"convert raised {error!r:.300}.", record.origin) from error
+        try:
+            return record._replace(fields=result if isinstance(result, Mapping) else _with_rest(result, record.fields))
+        except DataError as error:
+            raise error.at(record.origin) from None
+
+    def digest(self) -> str:
+        """The function is known by what it makes of a spread of records, so moving or tidying it outdates no state."""
+        results = []
+        for index in range(0, len(self), -(-len(self) // _SPOT_CHECKS)):
+            with suppress(DataError):
+                results.append(self[index].fields)
+        return digest_of([self._records.digest(), *results])
+
+
+class SplitRecords:
+    """The answers are counted once, and the counts kept in the cache. A bad record has one, which reports it."""
+
+    def __init__(self, records: Records, cache: Path, version: object) -> None:
+        self._records, self.folders = records, records.folders
+        self._digest = digest_of([records.digest(), "split"])
+        self._ends = np.asarray(
+            np.memmap(made_once(cache / "answers" / digest_of([self._digest, version]), self._count), np.int64, "r")
+        )
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: int) -> Record:
+        number = int(self._ends.searchsorted(index, "right"))
+        return self._records[number]._replace(answer=index - int(self._ends[number]))
+
+    def digest(self) -> str:
+        return self._digest
+
+    def _count(self, out: BinaryIO) -> None:
+        counts = np.ones(len(self._records), np.int64)
+        for index in range(len(counts)):
+            with suppress(DataError):
+                counts[index] = len(read_example(self._records[index].fields).conversation.trained) or 1
+        out.write(counts.cumsum().tobytes())
+
+
+def source_of(convert: Convert | None) -> str | None:
+    """Any edit to it must outdate what is cached, since the edit may be for a rare record."""
+    with suppress(OSError, TypeError):
+        return inspect.getsource(convert)  # type: ignore[arg-type]
+    return None
+
+
+def _with_rest(messages: Any, fields: Any) -> dict[str, Any]:
+    """Messages keep their record's tools and, unless they name their own, its media."""
+    if not isinstance(messages, list | tuple):
+        raise DataError(f"convert must return a list of messages or a record, not {messages!r:.60}.")
+    kept = {key: fields[key] for key in ("tools", *_MEDIA_KEYS) if isinstance(fields, Mapping) and key in fields}
+    if kept.keys() - {"tools"}:
+        parts = (part for turn in read_turns(list(messages)) for part in turn.parts if isinstance(part, MediaPart))
+        named = {part.kind for part in parts if not is_bare(part, part.kind)}
+        kept = {key: value for key, value in kept.items() if key.removesuffix("s") not in named}
+    return {"messages": messages, **kept}
+
+
+def _copied(value: Any) -> Any:
+    """Its lists and objects, but not its media."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else value

@@ -1,0 +1,106 @@
+"""Arrow and Parquet. Plain Arrow is mapped where it lies. The rest is written once as plain Arrow into the cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow
+import pyarrow.parquet
+
+from vlm_data.errors import DataError, Origin
+from vlm_data.sources.arrow_rows import ArrowRows
+from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile
+
+_BATCH_BYTES = 4 << 20
+
+
+class ArrowFile(DataFile):
+    def __init__(self, path: Path, cache: Path) -> None:
+        super().__init__(path, cache)
+        with self._reading():
+            self._plain = self._path if self._is_plain() else self._kept("arrow", self._rewrite)
+        self._length = len(self._rows)
+        self._may_be_too_large = any(rows.get_total_buffer_size() > MAX_RECORD_BYTES for rows in self._rows.batches)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: int) -> tuple[Any, Origin]:
+        origin = Origin(self.name, index)
+        self._check_unchanged(origin)  # reading a mapped file that has shrunk would kill the process
+        try:
+            row = self._rows.slice(index)
+            if self._may_be_too_large and row.nbytes > MAX_RECORD_BYTES:
+                raise DataError(TOO_LARGE)
+            return self._rows.record(row), origin
+        except DataError as error:
+            raise error.at(origin) from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_rows"}
+
+    @cached_property
+    def _rows(self) -> ArrowRows:
+        with self._reading():
+            schema, batches = _open(_mapped(self._plain))
+            return ArrowRows(batches, schema)
+
+    def _is_plain(self) -> bool:
+        """Arrow does not say whether it is compressed, but then what it reads lies outside the file."""
+        content = _mapped(self._path)
+        if _starts_with(content, b"PAR1"):
+            return False
+        columns = [column for batch in [next(_open(content)[1], None)] if batch for column in batch.columns]
+        buffers = [buffer for column in columns for buffer in column.buffers() if buffer]
+        return all(0 <= buffer.address - content.address < content.size for buffer in buffers)
+
+    def _rewrite(self, out: BinaryIO) -> None:
+        with pyarrow.OSFile(str(self._path)) as file:
+            if file.read(4) == b"PAR1":
+                table = open_parquet(file)
+                schema, batches = table.schema_arrow, parquet_batches(table)
+            else:
+                schema, batches = _open(_mapped(self._path))
+            with pyarrow.ipc.new_stream(out, schema) as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (pyarrow.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):  # the system's, such as a full cache
+                raise
+            raise DataError(f"{self.name}: not a whole Parquet or Arrow file: {error}") from None
+
+
+def open_parquet(file: Any) -> Any:
+    return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+
+
+def parquet_batches(table: Any, most_rows: int = 2048, **options: Any) -> Iterator[Any]:
+    """Fewer rows at a time where they are pictures or books."""
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    yield from table.iter_batches(min(_BATCH_BYTES // (row_bytes or 1) + 1, most_rows), **options)
+
+
+def _mapped(path: Path) -> Any:
+    with pyarrow.memory_map(str(path)) as file:
+        return file.read_buffer()  # it keeps the map, and needs no descriptor
+
+
+def _starts_with(content: Any, magic: bytes) -> bool:
+    return bool(content[: len(magic)].to_pybytes() == magic)
+
+
+def _open(content: Any) -> tuple[Any, Iterator[Any]]:
+    """Feather's form of Arrow has a footer. Hugging Face's is a stream."""
+    if _starts_with(content, b"ARROW1"):
+        file = pyarrow.ipc.open_file(content)
+        return file.schema, map(file.get_batch, range(file.num_record_batches))
+    stream = pyarrow.ipc.open_stream(content)
+    return stream.schema, iter(stream)

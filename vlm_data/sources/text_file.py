@@ -1,0 +1,89 @@
+"""Records that are stretches of a UTF-8 file, read by offset. A compressed file is unpacked into the cache first."""
+
+import codecs
+import mmap
+from abc import abstractmethod
+from array import array
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow
+
+from vlm_data.errors import DataError, Origin
+from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile
+
+type Content = mmap.mmap | bytes
+type Span = tuple[int, int, int]  # offset, size, line
+
+CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
+BLOCK = 1 << 18
+MAX_GROWTH, ALWAYS_UNPACKED = 500, 1 << 30  # real data grows 3 to 30 times
+
+
+class TextFile(DataFile):
+    def __init__(self, path: Path, cache: Path | None) -> None:
+        super().__init__(path, cache)
+        self._plain = self._kept("plain", self._unpack) if path.suffix.lower() in CODECS else self._path
+        with self._plain.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self._plain.stat().st_size else b""
+        if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise DataError(f"{self.name}: the file is UTF-16. Save it as UTF-8.")
+        start = self._read_header(data, 3 if data[:3] == codecs.BOM_UTF8 else 0)
+
+        def scan() -> array[int]:
+            if not (spans := self._find_records(data, start)):
+                raise DataError(f"{self.name}: the file holds no records.")
+            return spans
+
+        kept = self._kept_if_possible("spans", lambda out: out.write(scan()), len(data))
+        self._spans = np.asarray(np.memmap(kept, np.int64, "r") if kept else scan()).reshape(-1, 3)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def read(self, index: int) -> tuple[Any, Origin]:
+        offset, size, line = self._spans[index].tolist()
+        origin = Origin(self.name, index, line)
+        if size > MAX_RECORD_BYTES:
+            raise DataError(TOO_LARGE, origin)
+        self._check_unchanged(origin)
+        # Opened for each read, so threads and forked workers share no position and many files hold no descriptors.
+        try:
+            with open(self._plain, "rb", buffering=0) as file:  # noqa: PTH123 (quicker)
+                file.seek(offset)
+                return self._parse(file.read(size)), origin
+        except OSError as error:
+            raise DataError(f"cannot read {self._plain}: {error.strerror}.", origin) from error
+        except DataError as error:
+            raise error.at(origin) from None
+
+    def _read_header(self, data: Content, start: int) -> int:
+        """Return where the records start."""
+        return start
+
+    @abstractmethod
+    def _find_records(self, data: Content, start: int) -> array[int]:
+        """Each record's `Span`, end to end."""
+
+    @abstractmethod
+    def _parse(self, record: bytes) -> Any: ...
+
+    def _unpack(self, out: BinaryIO) -> None:
+        limit = max(MAX_GROWTH * self._size, ALWAYS_UNPACKED)
+        with pyarrow.CompressedInputStream(str(self._path), CODECS[self._path.suffix.lower()]) as stream:
+            while out.tell() <= limit:
+                try:
+                    block = stream.read_buffer(4 * BLOCK)
+                except OSError as error:
+                    raise DataError(f"{self.name}: the file cannot be unpacked: {error}.") from None
+                if not out.write(block):
+                    return
+        raise DataError(f"{self.name}: it unpacks to over {MAX_GROWTH} times its size. If that is right, unpack it.")
+
+
+def count_lines(data: Content, start: int, end: int) -> int:
+    if end - start <= BLOCK:
+        return data[start:end].count(b"\n")
+    return sum(count_lines(data, at, min(at + BLOCK, end)) for at in range(start, end, BLOCK))

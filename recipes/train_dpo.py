@@ -29,6 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a hub id or a folder (default: a tiny Qwen2.5-VL)")
     parser.add_argument("--data", help="a file of preference pairs (default: drawn shapes)")
+    parser.add_argument("--media-root", help="where media paths start (default: the data file's folder)")
     parser.add_argument("--output", type=Path, help="a folder for the tuned checkpoint")
     parser.add_argument("--batch-size", type=int, default=16, help="pairs in a step")
     parser.add_argument("--epochs", type=int, default=3)
@@ -37,7 +38,7 @@ def main() -> None:
     args = parser.parse_args()
 
     device, name = "cuda" if torch.cuda.is_available() else "cpu", args.model or demo_model()
-    data, media_root = (args.data, None) if args.data else (demo_pairs(demo_data()), demo_data().parent)
+    data, media_root = (args.data, args.media_root) if args.data else (demo_pairs(demo_data()), demo_data().parent)
     dataset = vd.PreferenceDataset(data, vd.Processor.from_pretrained(name), media_root=media_root)
     loader = vd.Loader(dataset, batch_size=args.batch_size, device=device)
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).to(device).eval()  # no dropout

@@ -3,10 +3,12 @@
 import gc
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
+import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from multiprocessing.connection import wait
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -41,6 +43,21 @@ def launch(function, *arguments, ranks=2, device="cpu"):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
+
+
+def run_script(script, *arguments, cwd, ranks=1):
+    """What a script prints, without the seconds that a new interpreter takes to import everything."""
+    (log := cwd / "printed.txt").write_text("")
+    assert launch(_as_main, script, list(map(str, arguments)), log, ranks=ranks) == [0] * ranks
+    return log.read_text()
+
+
+def _as_main(script, arguments, log):
+    os.chdir(log.parent)
+    os.environ |= {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(log.parent)}
+    sys.argv = [str(script), *arguments]
+    with log.open("a") as file, redirect_stdout(file):
+        runpy.run_path(str(script), run_name="__main__")
 
 
 def free_port():

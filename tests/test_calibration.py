@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from abridged import abridged
 from hypothesis import given
 from hypothesis import strategies as st
 from models import conversations, processor_for, tiny_model
@@ -40,12 +41,12 @@ def test_ids_and_labels_follow_qwens_rule(turns, max_length):
 
 
 def test_a_real_file_with_another_system_message():
-    file, hf = asset("data/conversations/sharegpt/dummy_conversation.json"), theirs("qwen2.5-vl").tokenizer
-    dataset = vd.ConversationDataset(file, ours("qwen2.5-vl", system_message="\n{{ Be brief }}", **CHATML))
+    file, hf = asset("data/conversations/sharegpt/dummy_conversation.json"), theirs(abridged("qwen2.5-vl")).tokenizer
+    dataset = vd.ConversationDataset(file, ours(abridged("qwen2.5-vl"), system_message="\n{{ Be brief }}", **CHATML))
     for sample, fields in zip(dataset, json.loads(file.read_text()), strict=True):
         turns = [({"human": "user", "gpt": "assistant"}[t["from"]], t["value"]) for t in fields["conversations"]]
         assert [sample.input_ids.tolist(), sample.labels.tolist()] == by_the_rule(hf, turns, "\n{{ Be brief }}")
-    assert dataset.identity != vd.ConversationDataset(file, ours("qwen2.5-vl", **CHATML)).identity
+    assert dataset.identity != vd.ConversationDataset(file, ours(abridged("qwen2.5-vl"), **CHATML)).identity
 
 
 @pytest.fixture(scope="module")

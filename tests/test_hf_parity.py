@@ -56,7 +56,7 @@ def test_awkward_whitespace_over_many_turns_equals_hf(name, texts):
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "internvl3-hf"])
 @pytest.mark.parametrize("folder", ["images/coco", "images/large", "images/documents", "formats/exif"])
 def test_real_images_equal_hf(name, folder):
-    limits = {"max_pixels": 1003520} if name in QWEN_VL else {}
+    limits, name = {"max_pixels": 1003520} if name in QWEN_VL else {}, abridged(name)
     for path in sorted(asset(f"data/{folder}").iterdir())[:14]:
         upright = ImageOps.exif_transpose(Image.open(path))  # older transformers releases do not turn it
         messages = [typed(chat((image, "Describe."), "No.")) for image in (path, upright)]

@@ -1,6 +1,7 @@
 """What is supervised, and that users' text stays text."""
 
 import pytest
+from abridged import abridged
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CHECKPOINTS, VISION, chat, noise, ours, sample_of, text_of, theirs, turn
@@ -63,7 +64,7 @@ def test_earlier_reasoning_is_kept_and_trained(name, opening):
 
 
 def test_template_arguments_move_the_think_block_into_the_prompt():
-    folder = theirs("qwen3").name_or_path
+    folder = abridged("qwen3")
     processor = vd.Processor.from_pretrained(folder, chat_template_kwargs={"enable_thinking": False})
     assert supervised(processor, chat("One", "A.", "Two", "B.")) == "A.<|im_end|>B.<|im_end|>"
 

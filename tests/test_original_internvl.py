@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import sentencepiece
+from abridged import abridged
 from support import asset, chat, edited_checkpoint, noise, ours, sample_of, text_of, turn
 
 import vlm_data as vd
@@ -111,7 +112,10 @@ def test_an_unknown_template_is_refused(tmp_path):
     ],
 )
 def test_tiling_follows_the_config(tmp_path, config, tiles, side, tokens):
-    processor = vd.Processor.from_pretrained(variant(tmp_path, **config))
+    folder = variant(tmp_path, **config)
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # one that loads in a moment
+        shutil.copyfile(abridged("internvl3-hf") / name, folder / name)
+    processor = vd.Processor.from_pretrained(folder)
     batch = processor(chat((noise(640, 480), "Q"), "A"))
     assert batch["pixel_values"].shape == (tiles, 3, side, side)
     assert batch["image_flags"].tolist() == [1] * tiles

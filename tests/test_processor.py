@@ -48,7 +48,7 @@ def test_from_hf_keeps_added_tokens_and_settings_and_changes_nothing(demo):
 
 
 def test_from_hf_keeps_tiling_switched_off():
-    processor = vd.Processor.from_hf(theirs("internvl3-hf", crop_to_patches=False))
+    processor = vd.Processor.from_hf(theirs(abridged("internvl3-hf"), crop_to_patches=False))
     assert len(processor(chat((noise(640, 480), "Q"), "A"))["pixel_values"]) == 1
 
 
@@ -60,11 +60,10 @@ def test_from_hf_works_without_the_files(demo, tiny):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2.5-vl", "internvl2-original"])
 def test_from_hf_takes_a_bare_tokenizer(name):
-    processor = vd.Processor.from_hf(
-        AutoTokenizer.from_pretrained(asset(f"checkpoints/{name}"), trust_remote_code=False)
-    )
+    folder = asset(f"checkpoints/{name}") if name == "internvl2-original" else abridged(name)
+    processor = vd.Processor.from_hf(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
     messages = chat("Q", "A") if name == "qwen3" else MESSAGES
-    assert_same_batch(processor(messages), ours(name)(messages))
+    assert_same_batch(processor(messages), ours(name if name == "internvl2-original" else folder)(messages))
 
 
 def test_smollm2_from_the_hub_equals_its_tokenizer():
@@ -145,7 +144,7 @@ def test_a_setting_that_cannot_apply_raises(name, settings):
 
 
 def test_tile_limits_given_at_load_take_effect():
-    assert len(ours("internvl3-hf", max_tiles=6)(chat((noise(640, 480), "Q"), "A"))["pixel_values"]) == 7
+    assert len(ours(abridged("internvl3-hf"), max_tiles=6)(chat((noise(640, 480), "Q"), "A"))["pixel_values"]) == 7
 
 
 def test_a_language_model_saved_beside_processor_files_is_text_only(tmp_path, demo):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from processes import free_port
+from processes import free_port, run_script
 from safetensors.torch import load_file
 from support import asset, needs_deepspeed
 
@@ -20,7 +20,6 @@ import vlm_data as vd
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-TWO_RANKS = [*TORCHRUN, "--rdzv-endpoint=127.0.0.1:0", "--nproc-per-node=2"]
 
 
 def run(*arguments, cwd):
@@ -43,8 +42,8 @@ def test_the_demo_learns_from_the_pictures(demo_run):
 
 def test_the_recipe_trains_and_saves_a_checkpoint_that_loads(demo_run):
     arguments = [ROOT / "recipes/train.py", "--data", "demo/train.jsonl", "--batch-size", "32"]
-    assert "step 8/8" in run(*arguments, "--model", "demo/model", "--output", "tuned", cwd=demo_run[0])
-    assert "'samples': 256" in run(*arguments, "--model", "tuned", cwd=demo_run[0])
+    assert "step 8/8" in run_script(*arguments, "--model", "demo/model", "--output", "tuned", cwd=demo_run[0])
+    assert "'samples': 256" in run_script(*arguments, "--model", "tuned", cwd=demo_run[0])
 
 
 def test_the_torchrun_recipe_runs_on_two_nodes_and_resumes_under_fsdp(tmp_path):
@@ -56,7 +55,7 @@ def test_the_torchrun_recipe_runs_on_two_nodes_and_resumes_under_fsdp(tmp_path):
     with ThreadPoolExecutor() as pool:
         output = "".join(pool.map(lambda node: run(*agent, cwd=node), nodes))
     assert re.findall(r"step (\d+)", output) == ["1", "2"]
-    output = run(*TWO_RANKS, *recipe, "--fsdp", "--epochs=2", cwd=nodes[0])
+    output = run_script(*recipe, "--fsdp", "--epochs=2", cwd=nodes[0], ranks=2)
     assert re.findall(r"step (\d+)", output) == ["3", "4"]
 
 
@@ -78,9 +77,15 @@ def test_the_lightning_recipe_trains_internvl_on_ranks_that_it_starts(tmp_path):
 
 
 def test_the_lora_recipe_trains_an_adapter(tmp_path):
-    assert "'eval_loss': '5." in run(*TWO_RANKS, ROOT / "recipes/train_lora.py", cwd=tmp_path)
+    assert "'eval_loss': '5." in run_script(ROOT / "recipes/train_lora.py", cwd=tmp_path, ranks=2)
     adapter = load_file(tmp_path / "output/adapter_model.safetensors")
     assert [bool(weight.any()) for name, weight in adapter.items() if "lora_B" in name] == [True] * 8
+
+
+def test_the_dpo_recipe_raises_the_margin(tmp_path):
+    output = run_script(ROOT / "recipes/train_dpo.py", "--epochs=2", "--output=tuned", cwd=tmp_path)
+    first, second = map(float, re.findall(r"margin (\S+),", output))
+    assert 0 < 2 * first < second and (tmp_path / "tuned/model.safetensors").exists()
 
 
 def test_the_readme_example_runs(demo_run):
@@ -104,7 +109,7 @@ def test_the_trainer_pages_examples_train(page, demo, tiny, shapes, tmp_path, mo
 
 def test_the_windows_recipe_serves_the_reference_case(tmp_path):
     story, tokenizer = asset("data/text/the-verdict.txt"), asset("checkpoints/qwen3")
-    output = run(ROOT / "recipes/text_windows.py", story, "--tokenizer", tokenizer, cwd=tmp_path)
+    output = run_script(ROOT / "recipes/text_windows.py", story, "--tokenizer", tokenizer, cwd=tmp_path)
     assert "4943 tokens, 18 windows" in output and output.count("inputs [6, 512]") == 3
 
 

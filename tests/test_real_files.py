@@ -113,9 +113,9 @@ def sides_of(record):
 
 
 def squeezed(text):
-    return re.sub(
-        r"\s|<image>|<video>|<img>.*?</img>|(<[\d.]+ seconds>)?<\|vision_start\|>.*?<\|vision_end\|>|</?ref>|</?box>|[\[\]()]", "", text
-    )
+    """Without media, white space, and the marks that a box's notation changes."""
+    text = re.sub(r"<image>|<video>|<img>.*?</img>|(<[\d.]+ seconds>)?<\|vision_start\|>.*?<\|vision_end\|>", "", text)
+    return re.sub(r"\s|</?ref>|</?box>|[\[\]()]", "", text)
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -73,7 +73,7 @@ def test_each_record_is_a_document_with_an_end_token_between(tmp_path, opened, h
 
 
 def test_each_text_file_is_a_document_however_it_was_saved(tmp_path, opened, hf, monkeypatch):
-    monkeypatch.setattr(documents, "_BLOCK", 5)
+    monkeypatch.setattr(documents, "BLOCK", 5)
     (folder := tmp_path / "corpus").mkdir()
     saved(folder / "a.txt.gz", gzip.compress(TEXTS[0].encode()))
     saved(folder / "b.txt", TEXTS[1].replace("\n", "\r\n").encode("utf-8-sig"))

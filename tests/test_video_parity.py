@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+from abridged import abridged
 from clips import plainly_decoded, write_clip
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -198,7 +199,7 @@ def test_the_original_internvl_has_its_trainers_prefix_or_the_one_given():
 
 def test_a_checkpoints_and_a_live_processors_video_settings_are_read(tmp_path):
     changes = {"fps": 1, "max_frames": 7, "size": {"shortest_edge": 4096, "longest_edge": 500_000}}
-    folder = edited_checkpoint(asset("checkpoints/qwen3-vl"), tmp_path, "video_preprocessor_config.json", **changes)
+    folder = edited_checkpoint(abridged("qwen3-vl"), tmp_path, "video_preprocessor_config.json", **changes)
     reference, path = AutoProcessor.from_pretrained(folder), asset("data/videos/h264_640x360_10s.mp4")
     expected = reference.video_processor(return_tensors="pt", **with_metadata(path, 25))
     for processor in (vd.Processor.from_pretrained(folder), vd.Processor.from_hf(reference)):

@@ -84,7 +84,7 @@ class Drafter:
                     sample = source.skip(DataError(cause, sample.origin))
                 samples.append(sample)
             if self._room is not None and not self._room.holds(*_size(samples)[:2]):
-                samples = list(map(self._as_planned, samples, order.records, order.planned, strict=False))
+                samples = list(map(self._as_planned, samples, order.records, order.planned, strict=True))
             return self._batcher.draft(samples, self._layout, self._dummies)
         except DataError as error:
             return error  # if raised, torch would bury the message in a worker's traceback

@@ -63,7 +63,7 @@ def assets() -> Path:
 
 def write_mix(path: Path, count: int, shares: dict[str, float] | None = None) -> list[str]:
     """Conversations of the kinds in `MIX`, with long-tailed lengths. Returns each one's kind."""
-    chance, sentences = random.Random(0), _sentences()
+    chance, sentences = random.Random(0), novel_sentences()
     shares = shares or {kind: share for kind, (share, *_) in MIX.items()}
     kinds = chance.choices(list(shares), list(shares.values()), k=count)
     files = {name: sorted((assets() / "data/images" / name).iterdir()) for _, name, *_ in MIX.values() if name}
@@ -89,7 +89,7 @@ def write_mix(path: Path, count: int, shares: dict[str, float] | None = None) ->
 def write_records(workload: Workload, path: Path) -> None:
     """Media repeat, since no pipeline here caches pixels. No conversation does, since tokenizers cache words."""
     chance = random.Random(0)
-    sentences = _sentences()
+    sentences = novel_sentences()
     files = cycle(sorted((assets() / "data/images" / workload.images).iterdir())) if workload.images else None
     kind = "video" if workload.footage else "image"
     if workload.footage:
@@ -113,7 +113,7 @@ def write_records(workload: Workload, path: Path) -> None:
             out.write(json.dumps({"messages": messages}) + "\n")
 
 
-def _sentences() -> list[str]:
+def novel_sentences() -> list[str]:
     books = [
         (assets() / "data/text" / name).read_text("utf-8") for name in ("moby-dick.txt", "pride-and-prejudice.txt")
     ]

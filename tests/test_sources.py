@@ -10,12 +10,12 @@ from compression import zstd
 
 import pandas
 import pytest
-from hypothesis import given
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from support import assert_same_batch, chat, noise, read_all, records_of, write_jsonl
 
 import vlm_data as vd
-from vlm_data.sources import data_file, json_file, text_file
+from vlm_data.sources import csv_file, data_file, json_file, text_file
 
 RECORDS = [{"messages": chat("Q", answer)} for answer in ("é", "two\u2028lines", '"],{')]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
@@ -131,7 +131,7 @@ def test_a_large_file_is_scanned_once_and_again_after_an_edit(tmp_path, monkeypa
     monkeypatch.setattr(data_file, "_WORTH_CACHING", 0)
     digest = records_of(path := write_jsonl(tmp_path / "data.jsonl", RECORDS)).digest()
     with monkeypatch.context() as without_scanning:
-        without_scanning.delattr(json_file, "_line_spans")
+        without_scanning.delattr(json_file, "line_spans")
         without_scanning.delattr(data_file, "hashlib")
         assert (read_all(path), records_of(path).digest()) == (RECORDS, digest)
     write_jsonl(path, RECORDS[::-1])
@@ -171,6 +171,20 @@ def test_any_table_that_the_csv_module_writes_comes_back(tmp_path, rows, delimit
     assert [records_of(path)[index].origin.line for index in range(len(rows))] == lines
 
 
+@settings(max_examples=500)
+@given(st.text('a,"\n\r', max_size=24), st.integers(1, 9))
+def test_rows_end_where_the_csv_module_ends_them(tmp_path, monkeypatch, text, block):
+    try:
+        rows = list(csv.reader(io.StringIO(text, newline=""), strict=True))
+    except csv.Error:
+        reject()
+    monkeypatch.setattr(text_file, "BLOCK", block)
+    monkeypatch.setattr(csv_file.CsvFile, "_parse", csv_file.CsvFile._cells)
+    (tmp_path / "a.csv").write_bytes(f"x,y\nfirst\n{text}".encode())
+    expected = [[cell.replace("\r\n", "\n") for cell in row] for row in rows if "a" in "".join(row)]
+    assert read_all(tmp_path / "a.csv") == [["first"], *expected]
+
+
 def test_cells_stay_text_whatever_they_look_like(tmp_path):
     long = "x" * 200_000
     (tmp_path / "a.csv").write_text(f'sep=;\n query ;response;\n007;NA;\na 5" disk;=1+1;\n3.10;{long};')
@@ -184,7 +198,7 @@ def test_cells_stay_text_whatever_they_look_like(tmp_path):
         (b'a,b\n"1\n2",3\n4,5,6', r"a\.csv:4 .*3 cells and the header 2"),
         (b"a,b\n1", r"a\.csv:2 .*1 cells"),
         (b"My table\na,b\n1,2", "header must be the first row"),
-        (b'a,b\n1,2\n3,"4\n5,6', r"a\.csv:3 .*not valid CSV"),
+        (b'a,b\n1,2\n3,"4\n5,6', r"a\.csv:3: a quote opens a cell and is never closed"),
         (b'a,b\n1,"Hi," she said', r"a\.csv:2 .*not valid CSV"),
         (b"a,b\n1,caf\xe9", r"a\.csv:2 .*not UTF-8"),
         (b"\na,a\n1,2", r"a\.csv:2: .*'a' twice"),

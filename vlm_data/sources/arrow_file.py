@@ -1,6 +1,7 @@
 """Arrow and Parquet. Plain Arrow is mapped where it lies. The rest is written once as plain Arrow into the cache."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -63,8 +64,10 @@ class ArrowFile(DataFile):
                 schema, batches = table.schema_arrow, parquet_batches(table)
             else:
                 schema, batches = _open(_mapped(self._path))
-            with pyarrow.ipc.new_stream(out, schema) as writer:
-                for batch in batches:
+            with pyarrow.ipc.new_stream(out, schema) as writer, ThreadPoolExecutor(1) as reader:
+                ahead = reader.submit(next, batches, None)  # decoded while the one before it is written
+                while (batch := ahead.result()) is not None:
+                    ahead = reader.submit(next, batches, None)
                     writer.write_batch(batch)
 
     @contextmanager

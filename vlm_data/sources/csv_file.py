@@ -4,13 +4,14 @@ import csv
 import re
 from array import array
 
+import numpy as np
+
 from vlm_data.errors import DataError
 from vlm_data.sources.data_file import MAX_RECORD_BYTES
-from vlm_data.sources.text_file import NOT_UTF8, Content, TextFile, count_lines
+from vlm_data.sources.text_file import NOT_UTF8, Content, Offsets, TextFile, count_lines, line_spans
 
 _HEADER = re.compile(rb"(?:sep=.\r?\n)?(?:[\s,;]*[\r\n])?([^\r\n]{0,65536})")  # Excel's hint and empty rows come first
-# As the csv module reads it: a quote opens a cell only at the cell's start, and only there may a line break.
-_ROW = rb'((?:[^"\r\n]++|(?<![^%s\r\n])(?:"[^"]*+")++|")*+)(?:\r\n?|\n|\Z)'
+_QUOTES = re.compile(b'"*')
 
 
 class CsvFile(TextFile):
@@ -30,13 +31,11 @@ class CsvFile(TextFile):
         return header.end()
 
     def _find_records(self, data: Content, start: int) -> array[int]:
-        delimiter, spans, line = self._delimiter.encode(), array("q"), 1 + count_lines(data, 0, start)
-        is_empty = re.compile(rb'(?:\s|%s|"")*+' % delimiter).fullmatch
-        for row in re.compile(_ROW % delimiter).finditer(data, start):
-            first, end = row.span(1)
-            if not is_empty(data, first, end):
-                spans.extend((first, end - first, line))
-            line += 1 + count_lines(data, first, end)
+        ends = _RowEnds(data, self._delimiter)
+        spans = line_spans(data, start, ends, f'{self._delimiter}"'.encode())
+        if ends.is_quoted:  # where the later rows start is not known
+            line = 1 + count_lines(data, 0, ends.last_change)
+            raise DataError(f"{self.name}:{line}: a quote opens a cell and is never closed.")
         return spans
 
     def _parse(self, record: bytes) -> dict[str, str]:
@@ -57,3 +56,31 @@ class CsvFile(TextFile):
             raise DataError(NOT_UTF8) from None
         except csv.Error as error:
             raise DataError(f"not valid CSV: {error}. Close each quoted cell, and double the quotes in it.") from None
+
+
+class _RowEnds:
+    """The line breaks outside quoted cells, block after block, as the csv module would find them.
+
+    Only an odd run of quotes matters. After a delimiter or line break it opens a cell, or closes an open one. Anywhere
+    else no cell is open after it: it closes one, or is text, as in `a 5" disk`.
+    """
+
+    def __init__(self, data: Content, delimiter: str) -> None:
+        self._data, self._content = data, np.frombuffer(data, np.uint8)
+        self._is_edge = np.isin(np.arange(256), list(f"{delimiter}\r\n".encode()))
+        self._done = self.last_change = 0
+        self.is_quoted = False
+
+    def __call__(self, start: int, stop: int, breaks: Offsets) -> Offsets:
+        content, first = self._content, max(start, self._done)
+        self._done = _QUOTES.match(self._data, max(stop, first)).end()  # type: ignore[union-attr]  # so no run is cut
+        quotes = first + np.flatnonzero(content[first : self._done] == ord('"'))
+        runs = np.flatnonzero(np.diff(quotes, prepend=-2) > 1)
+        odd = quotes[runs[np.diff(runs, append=len(quotes)) & 1 > 0]]
+        toggles = self._is_edge[content[odd - 1]]
+        counts = np.concatenate([[self.is_quoted], toggles]).cumsum()
+        counts[1:] -= np.maximum.accumulate(np.where(toggles, 0, counts[1:]))
+        self.is_quoted, self.last_change = bool(counts[-1] & 1), int(odd[-1]) if len(odd) else self.last_change
+        if self._data.find(b"\r", start, stop) >= 0:
+            breaks = np.sort(np.concatenate([breaks, start + np.flatnonzero(content[start:stop] == ord("\r"))]))
+        return np.extract(counts[odd.searchsorted(breaks)] & 1 == 0, breaks)

@@ -7,10 +7,9 @@ from itertools import chain
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from vlm_data.errors import DataError
-from vlm_data.sources.text_file import BLOCK, NOT_UTF8, Content, Span, TextFile, count_lines
+from vlm_data.sources.text_file import NOT_UTF8, Content, Span, TextFile, count_lines, line_spans
 
 PARSE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -33,7 +32,7 @@ class JsonFile(TextFile):
         if first[0] != b"{":
             found = data[first.start() : first.start() + 20]
             raise DataError(f"{self.name}: not JSON or JSONL. It starts with {found!r}, where [ or {{ should be.")
-        return _line_spans(data, start)
+        return line_spans(data, start)
 
     def _document_spans(self, data: Content, start: int) -> Iterator[Span]:
         """The items of an array, or the one object that is the whole file."""
@@ -56,23 +55,6 @@ class JsonFile(TextFile):
             line += count_lines(data, counted, match.start())
             counted, position = match.start(), match.start() + len(item)
             yield counted, len(item), line
-
-
-def _line_spans(data: Content, start: int) -> array[int]:
-    content, spans, line = np.frombuffer(data, np.uint8), array("q"), 1
-    for block in range(start, len(data), BLOCK):
-        ends = block + np.flatnonzero(content[block : block + BLOCK] == ord("\n"))
-        if block + BLOCK >= len(data) and content[-1] != ord("\n"):
-            ends = np.append(ends, len(data))
-        starts = np.concatenate([[start], ends + 1])
-        starts, start = starts[:-1], starts[-1]
-        is_record = content[starts] > ord(" ")
-        for number in np.flatnonzero(~is_record).tolist():
-            is_record[number] = bool(_VISIBLE.search(data, int(starts[number]), int(ends[number])))
-        found = np.stack([starts, ends - starts, line + np.arange(len(ends))], axis=1, dtype=np.int64)
-        spans.frombytes(found[is_record].tobytes())
-        line += len(ends)
-    return spans
 
 
 def parse_json(text: bytes | str) -> Any:

@@ -2,18 +2,22 @@
 
 import codecs
 import mmap
+import re
 from abc import abstractmethod
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow
+from numpy.typing import NDArray
 
 from vlm_data.errors import DataError, Origin
 from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile
 
 type Content = mmap.mmap | bytes
+type Offsets = NDArray[np.intp]
 type Span = tuple[int, int, int]  # offset, size, line
 
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -81,6 +85,33 @@ class TextFile(DataFile):
                 if not out.write(block):
                     return
         raise DataError(f"{self.name}: it unpacks to over {MAX_GROWTH} times its size. If that is right, unpack it.")
+
+
+def line_spans(
+    data: Content, start: int, find_ends: Callable[[int, int, Offsets], Offsets] | None = None, filler: bytes = b""
+) -> array[int]:
+    """Records that end at line breaks, or where `find_ends` says for a block and its line breaks.
+
+    One that has only white space and `filler` is left out.
+    """
+    content, spans = np.frombuffer(data, np.uint8), array("q")
+    blank = b" \t\r\n\v\f" + filler
+    is_blank, has_content = np.isin(np.arange(256), list(blank)), re.compile(b"[^%s]" % re.escape(blank)).search
+    line = passed = 1 + count_lines(data, 0, start)
+    for block in range(start, len(data), BLOCK):
+        breaks = block + np.flatnonzero(content[block : block + BLOCK] == ord("\n"))
+        ends = breaks if find_ends is None else find_ends(block, min(block + BLOCK, len(data)), breaks)
+        if block + BLOCK >= len(data):
+            ends = np.append(ends, len(data))
+        starts = np.concatenate([[start], ends + 1])
+        lines = np.concatenate([[line], passed + breaks.searchsorted(ends, "right")])
+        found = np.stack([starts[:-1], ends - starts[:-1], lines[:-1]], axis=1, dtype=np.int64)
+        found = found[found[:, 1] > 0]
+        is_record = ~(is_blank[content[found[:, 0]]] & is_blank[content[found[:, 0] + (found[:, 1] > 1)]])
+        is_record[~is_record] = [bool(has_content(data, at, at + size)) for at, size, _ in found[~is_record].tolist()]
+        spans.frombytes(found[is_record].tobytes())
+        start, line, passed = starts[-1], lines[-1], passed + len(breaks)
+    return spans
 
 
 def count_lines(data: Content, start: int, end: int) -> int:

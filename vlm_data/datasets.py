@@ -209,7 +209,7 @@ def require_answer(conversation: Conversation, label: object) -> None:
     first = conversation.turns[0]
     if first.role == "document" and all(isinstance(part, MediaPart) or not str(part).strip() for part in first.parts):
         cause = "it has no text"
-    elif conversation.trained:
+    elif conversation.turns[-1].is_trained or conversation.trained:
         return
     elif any(turn.role in ("assistant", "document") for turn in conversation.turns):
         cause = "the loss of every answer is switched off"

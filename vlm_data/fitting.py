@@ -56,6 +56,8 @@ class LengthLimit:
         return limit if self.max_pair_length is None else replace(limit, max_pair_length=tokens)
 
     def is_exceeded(self, sides: Sequence[Side], plans: Sequence[MediaPlan]) -> bool:
+        if not plans and len(sides) == 1:  # the quick way, for text
+            return len(sides[0].chat.ids) > self.max_length
         return self._excess(sides, plans) is not None
 
     def fit(

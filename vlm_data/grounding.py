@@ -42,7 +42,11 @@ class Located(NamedTuple):
 
 
 def is_grounded(conversation: Conversation) -> bool:
-    return any([isinstance(part, (Box, Ref)) for turn in conversation.turns for part in turn.parts])  # noqa: C419
+    for turn in conversation.turns:
+        for part in turn.parts:
+            if type(part) is Box or type(part) is Ref:
+                return True
+    return False
 
 
 def write_boxes(conversation: Conversation, notation: Notation, canvases: Sequence[Canvas]) -> Conversation:

@@ -25,11 +25,13 @@ class MessageWriter:
     def adapted(self, conversation: Conversation) -> Conversation:
         """What the template has no field for becomes text."""
         turns, template = conversation.turns, self._template
-        if not template.knows_tools and (conversation.tools or any(t.calls or t.role == "tool" for t in turns)):
+        if not conversation.tools and not [t for t in turns if t.calls or t.reasoning or t.role == "tool"]:
+            return conversation
+        if not template.knows_tools:
             turns, conversation = tools_as_text(conversation, template.default_system), conversation._replace(tools=())
-        if not template.knows_reasoning and any(turn.reasoning for turn in turns):
+        if not template.knows_reasoning:
             turns = list(map(_reasoning_as_text, turns))
-        return conversation if turns is conversation.turns else conversation._replace(turns=turns)
+        return conversation._replace(turns=turns)
 
     def message(self, turn: Turn) -> Message:
         message = {"role": turn.role, "content": self._content(turn.parts)}
@@ -48,8 +50,9 @@ class MessageWriter:
         return message
 
     def text(self, text: str) -> str:
-        require_short(text)
-        require_unicode(text)
+        if len(text) > MAX_CHARACTERS or not text.isascii():
+            require_short(text)
+            require_unicode(text)
         return self._escape(text)
 
     def json(self, value: Any) -> Any:

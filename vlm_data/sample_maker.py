@@ -26,7 +26,7 @@ class SampleMaker:
 
     def prompt(self, conversation: Conversation, root: Path) -> Sample:
         media, plans = self.plan(conversation.media, root)
-        chat = self.chat.encode_for_generation(self._with_boxes(conversation, media, plans))
+        chat = self.chat.encode_for_generation(self._with_boxes(conversation, range(len(media)), media, plans))
         return Sample(Tokens.expand(chat, plans), media)
 
     def sample(
@@ -36,14 +36,7 @@ class SampleMaker:
         parts, numbers = _distinct_media(sides)
         media, plans = self.plan(parts, root)
 
-        def encode() -> list[Side]:
-            written = (
-                self._with_boxes(side, [media[n] for n in own], [plans[n] for n in own])
-                for side, own in zip(sides, numbers, strict=True)
-            )
-            return list(map(Side, map(self.chat.encode_for_training, written), numbers, strict=True))
-
-        encoded, fitted = encode(), dict[str, None]()
+        encoded, fitted = self._encode(sides, numbers, media, plans), dict[str, None]()
         if limit is not None and limit.is_exceeded(encoded, plans):
             if self.cuts_anywhere and limit.overflow != "error" and len(sides) == 1:
                 return Sample(Tokens.expand(encoded[0].chat.cut(limit.max_length), []), [], None, ("truncated",))
@@ -53,7 +46,7 @@ class SampleMaker:
                 before, (kept, plans, done) = plans, limit.fit(encoded, choices)
                 if plans == before or not any(map(is_grounded, sides)):
                     break
-                encoded, fitted = encode(), {"shrunk": None}
+                encoded, fitted = self._encode(sides, numbers, media, plans), {"shrunk": None}
                 choices = [[plan, *rest] for plan, rest in zip(plans, choices, strict=True)]
             encoded, fitted = kept, fitted | dict.fromkeys(done)
 
@@ -89,10 +82,20 @@ class SampleMaker:
             if isinstance(plan, ImagePlan)
         ]
 
-    def _with_boxes(self, conversation: Conversation, media: list[Medium], plans: list[MediaPlan]) -> Conversation:
+    def _encode(
+        self, sides: Sequence[Conversation], numbers: list[list[int]], media: list[Medium], plans: list[MediaPlan]
+    ) -> list[Side]:
+        return [
+            Side(self.chat.encode_for_training(self._with_boxes(side, own, media, plans)), own)
+            for side, own in zip(sides, numbers, strict=True)
+        ]
+
+    def _with_boxes(
+        self, conversation: Conversation, own: Sequence[int], media: list[Medium], plans: list[MediaPlan]
+    ) -> Conversation:
         if not is_grounded(conversation):
             return conversation
-        return write_boxes(conversation, self.notation, self.canvases(media, plans))
+        return write_boxes(conversation, self.notation, self.canvases([media[n] for n in own], [plans[n] for n in own]))
 
     def _choices(self, part: MediaPart, medium: Medium, plan: MediaPlan, least_share: float) -> list[MediaPlan]:
         transform = self.family.transform

@@ -22,6 +22,7 @@ from vlm_data.formats.values import as_list, is_empty, number, one_of, structure
 
 MAX_MEDIA = 2048
 
+_LISTED_KEYS = frozenset({"system", "system_prompt", "tools", "functions", "image", "images", "video", "videos"})
 _MEDIA_LIKE_KEY = re.compile("(image|img|video)s?(_?(path|url|file|name|filename|bytes|base64)s?)?")
 _RECORD_VIDEO_OPTIONS = ("video_start", "video_end", "sample_fps")  # names too plain to be mere notes
 _WRITTEN_LIST = re.compile(r"""\[\s*(\]|["'{\[].*\])""", re.DOTALL)
@@ -36,9 +37,9 @@ class Example(NamedTuple):
 def read_example(record: Any, *, chats_only: bool = False) -> Example:
     """A lone answer is a document, unless it is listed as a message and those are for `chats_only`."""
     fields = tidied(record)
-    if isinstance(fields.get("input"), Mapping):  # OpenAI's preference pairs
+    if "input" in fields and isinstance(fields["input"], Mapping):  # OpenAI's preference pairs
         fields = tidied(fields.pop("input")) | fields
-    if not is_empty(_listed(fields, "audio")):
+    if ("audio" in fields or "audios" in fields) and _listed(fields, "audio"):
         raise DataError(NO_AUDIO)
     messages, rejected = find_messages(fields)
     is_chat = rejected is not None or (chats_only and ("messages" in fields or "conversations" in fields))
@@ -54,19 +55,29 @@ def read_example(record: Any, *, chats_only: bool = False) -> Example:
 
 def read_conversation(messages: Messages, record: Mapping[str, Any], *, may_be_document: bool = False) -> Conversation:
     """`record` holds what goes with the messages, such as "images" or "tools"."""
-    turns = _with_system(read_turns(messages), one_of(record, ("system", "system_prompt")))
-    tools = read_tools(one_of(record, ("tools", "functions")))
+    turns = read_turns(messages)
+    tools: tuple[dict[str, Any], ...] = ()
+    has_lists = not _LISTED_KEYS.isdisjoint(record)
+    if not turns:
+        raise DataError("it has no turns.")
+    if has_lists:
+        turns = _with_system(turns, one_of(record, ("system", "system_prompt")))
+        tools = read_tools(one_of(record, ("tools", "functions")))
     if may_be_document and len(turns) == 1 and turns[0].role == "assistant" and not tools:
         turns = turns if turns[0].calls or turns[0].reasoning else [turns[0]._replace(role="document")]
-    if any(isinstance(part, MediaPart) for turn in turns if turn.role == "assistant" for part in turn.parts):
-        raise DataError(MEDIA_IN_ANSWER)
-    images = [read_media(image, "image") for image in _listed(record, "image")]
+    images = [read_media(image, "image") for image in _listed(record, "image")] if has_lists else []
     if not images and ("conversations" in record or "query" in record):
         turns = read_img_tags(turns)
-    # LLaVA-Video's records mark their video with <image>.
-    turns = place_media(turns, _videos(record), "video", ["<video>"] if images else ["<video>", "<image>"])
-    conversation = Conversation(place_media(turns, images, "image", ["<image>"]), tools)
-    if len(media := conversation.media) > MAX_MEDIA:
+    conversation = Conversation(turns, tools)
+    media = conversation.media
+    if media and Conversation([turn for turn in turns if turn.role == "assistant"]).media:
+        raise DataError(MEDIA_IN_ANSWER)
+    if media or has_lists:
+        # LLaVA-Video's records mark their video with <image>.
+        turns = place_media(turns, _videos(record), "video", ["<video>"] if images else ["<video>", "<image>"])
+        conversation = Conversation(place_media(turns, images, "image", ["<image>"]), tools)
+        media = conversation.media
+    if len(media) > MAX_MEDIA:
         raise DataError(f"it has {len(media):,} images and videos, over the limit of {MAX_MEDIA:,}.")
     if len(record) == 1:
         return conversation
@@ -97,8 +108,6 @@ def _videos(record: Mapping[str, Any]) -> list[MediaPart]:
 
 
 def _with_system(turns: list[Turn], system: Any) -> list[Turn]:
-    if not turns:
-        raise DataError("it has no turns.")
     if system is None or turns[:1] == (opening := read_turns([{"role": "system", "content": system}])):
         return turns
     if turns[0].role == "system":
@@ -108,7 +117,8 @@ def _with_system(turns: list[Turn], system: Any) -> list[Turn]:
 
 def _weighted(conversation: Conversation, record: Mapping[str, Any]) -> Conversation:
     """A plain "weight" that is no number may be a note on anything."""
-    keys = ("loss_weight", "loss_scale", "sample_weight", *["weight"] * (number(record.get("weight")) is not None))
+    keys = ["loss_weight", "loss_scale", "sample_weight"]
+    keys += ["weight"] if "weight" in record and number(record["weight"]) is not None else []
     if (factor := read_weight(record, keys)) in (None, 1):
         return conversation
     scaled = [turn._replace(weights=tuple(weight * factor for weight in turn.weights)) for turn in conversation.turns]

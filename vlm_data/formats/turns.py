@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -23,6 +23,7 @@ _NAMES: dict[Role, tuple[str, ...]] = {
     "tool": ("tool", "function", "observation", "tool_response"),
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
+_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLING_ROLES}
 _WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "train", "training", "step_loss_mask")
 _MEDIA_KEYS = frozenset({"image", "images", "image_url", "video", "videos", "video_url"})
 _ONLY_THINKING = re.compile(r"\s*<think>.*</think>\s*", re.DOTALL)
@@ -33,6 +34,12 @@ def read_turns(messages: list[Any]) -> list[Turn]:
         raise DataError(f"it has {len(messages):,} turns, over the limit of {MAX_TURNS:,}.")
     turns: list[Turn] = []
     for count, message in enumerate(messages):
+        if type(message) is dict and len(message) == 2:  # nearly all are a role and its text
+            name, text = message.get("role") or message.get("from"), message.get("content") or message.get("value")
+            role = _PLAIN_ROLES.get(name) if type(name) is str and type(text) is str else None
+            if role is not None and not (turns and turns[-1].role == role):
+                turns.append(Turn(role, [text]))  # type: ignore[list-item]
+                continue
         try:
             for turn in _read_message(message):
                 if turn.role == "assistant" and turns and _goes_on(turns[-1], messages[count - 1], message, turn):
@@ -40,11 +47,11 @@ def read_turns(messages: list[Any]) -> list[Turn]:
                 turns.append(turn)
         except DataError as error:
             raise DataError(f"turn {count + 1}: {error.cause}") from None
-    return _results_in_order(turns) if any(turn.call_id for turn in turns) else turns
+    return _results_in_order(turns) if [turn for turn in turns if turn.call_id] else turns
 
 
 def role_name(message: Any) -> str | None:
-    name = (message.get("role") or message.get("from")) if isinstance(message, Mapping) else None
+    name = (message.get("role") or message.get("from")) if isinstance(message, (dict, Mapping)) else None
     return None if name is None else str(name).strip().lower()
 
 
@@ -52,11 +59,11 @@ def role_of(message: Any) -> Role | None:
     return _ROLES.get(role_name(message) or "")
 
 
-def read_weight(fields: Mapping[str, Any], keys: tuple[str, ...]) -> float | None:
+def read_weight(fields: Mapping[str, Any], keys: Iterable[str]) -> float | None:
     """The product of the weights and switches that are given."""
     weight = None
     for key in keys:
-        if not is_empty(fields.get(key)):
+        if key in fields and not is_empty(fields[key]):
             if (factor := number(fields[key])) is None or not 0 <= factor <= 1e6:
                 raise DataError(f'"{key}" must be true, false or a number from 0 to 1e6, not {fields[key]!r:.40}.')
             weight = factor * (1.0 if weight is None else weight)
@@ -70,16 +77,12 @@ def _read_message(message: Any) -> Iterator[Turn]:
         raise DataError(f'the "role" or "from" is {name!r:.40}, and must be one of {", ".join(_ROLES)}.')
     content = message.get("content")
     content = message.get("value") if content is None else content
-    if len(message) == 2 and isinstance(content, str) and name not in _CALLING_ROLES:
-        yield Turn(role, [content])
-        return
-
     if message.get("audio") or message.get("audios"):
         raise DataError(NO_AUDIO)
     for key in _MEDIA_KEYS.intersection(message):
         if not is_empty(message[key]):
             raise DataError(f'"{key}" is not read on a turn. Make it a part of the content, or list it in the record.')
-    weight = read_weight(message, _WEIGHT_KEYS)
+    weight = read_weight(message, _WEIGHT_KEYS) if len(message) > 2 else None
     if weight and role != "assistant":
         raise DataError(f'only answers have a weight. To train on a {role} turn too, remove it and use train_on="all".')
     calls = read_calls(one_of(message, ("tool_calls", "function_call")))

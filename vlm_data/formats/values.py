@@ -15,23 +15,23 @@ _LONGEST_LITERAL = 1 << 20  # Python's parser takes 500 bytes for each one
 
 def tidied(record: Any) -> dict[str, Any]:
     """Names in lower case, and without the nulls that tables fill the gaps of a shared schema with."""
-    if not isinstance(record, Mapping):
+    if not isinstance(record, (dict, Mapping)):
         raise DataError(f"a record must be an object, not {type(record).__name__}.")
     fields: dict[str, Any] = {}
     for key, value in record.items():
         name = str(key).strip().lower()
         if value is not None and not (isinstance(value, float) and math.isnan(value)):
-            if name in fields and not is_empty(value) and not is_empty(fields[name]):
-                raise DataError(f'the record has "{name}" twice, in different case. Keep one.')
-            if is_empty(fields.get(name)):
+            if name not in fields or is_empty(fields[name]):
                 fields[name] = value
+            elif not is_empty(value):
+                raise DataError(f'the record has "{name}" twice, in different case. Keep one.')
     return fields
 
 
 def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def is_empty(value: Any) -> bool:

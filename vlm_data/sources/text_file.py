@@ -2,6 +2,7 @@
 
 import codecs
 import mmap
+import os
 import re
 from abc import abstractmethod
 from array import array
@@ -24,6 +25,8 @@ CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
 BLOCK = 1 << 18
 MAX_GROWTH, ALWAYS_UNPACKED = 500, 1 << 30  # real data grows 3 to 30 times
+
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class TextFile(DataFile):
@@ -55,9 +58,12 @@ class TextFile(DataFile):
         self._check_unchanged(origin)
         # Opened for each read, so threads and forked workers share no position and many files hold no descriptors.
         try:
-            with open(self._plain, "rb", buffering=0) as file:  # noqa: PTH123 (quicker)
-                file.seek(offset)
-                return self._parse(file.read(size)), origin
+            descriptor = os.open(self._plain, _READ_BYTES)  # quicker than a file object
+            try:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                return self._parse(os.read(descriptor, size)), origin
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise DataError(f"cannot read {self._plain}: {error.strerror}.", origin) from error
         except DataError as error:

@@ -24,7 +24,7 @@ def test_a_meta_file_gives_roots_repeats_and_tile_limits(tmp_path):
     entries = {
         "half": {"root": None, "annotation": "text.jsonl", "repeat_time": 0.5},
         "twice": {**wide, "repeat_time": 2},
-        "small": {**wide, "max_dynamic_patch": 1, "data_augment": True},
+        "small": {**wide, "repeat_time": None, "max_dynamic_patch": 1, "data_augment": True},
     }
     mixture = vd.from_internvl_meta(saved(tmp_path / "meta.json", entries), processor_for("internvl3-hf"))
     loader = vd.Loader(mixture, batch_size=1, num_workers=0)

@@ -185,6 +185,12 @@ def test_rows_end_where_the_csv_module_ends_them(tmp_path, monkeypatch, text, bl
     assert read_all(tmp_path / "a.csv") == [["first"], *expected]
 
 
+def test_a_space_after_each_comma_is_no_part_of_a_cell_if_the_header_has_it_too(tmp_path):
+    (tmp_path / "a.csv").write_text('a, b\n1, "2, 3"')
+    (tmp_path / "b.csv").write_text("a,b\n1, 2")
+    assert read_all(tmp_path) == [{"a": "1", "b": "2, 3"}, {"a": "1", "b": " 2"}]
+
+
 def test_cells_stay_text_whatever_they_look_like(tmp_path):
     long = "x" * 200_000
     (tmp_path / "a.csv").write_text(f'sep=;\n query ;response;\n007;NA;\na 5" disk;=1+1;\n3.10;{long};')
@@ -198,6 +204,7 @@ def test_cells_stay_text_whatever_they_look_like(tmp_path):
         (b'a,b\n"1\n2",3\n4,5,6', r"a\.csv:4 .*3 cells and the header 2"),
         (b"a,b\n1", r"a\.csv:2 .*1 cells"),
         (b"My table\na,b\n1,2", "header must be the first row"),
+        (b"My table,\na,b\n1,2", r"a\.csv:2 .*a column has no name"),
         (b'a,b\n1,2\n3,"4\n5,6', r"a\.csv:3: a quote opens a cell and is never closed"),
         (b'a,b\n1,"Hi," she said', r"a\.csv:2 .*not valid CSV"),
         (b"a,b\n1,caf\xe9", r"a\.csv:2 .*not UTF-8"),

@@ -14,7 +14,7 @@ from PIL import Image
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
 from vlm_data.files import PathLike
-from vlm_data.formats.values import as_list, structured
+from vlm_data.formats.values import as_list, structured, tidied
 from vlm_data.mixture import Mixture
 from vlm_data.preference import PreferenceDataset
 from vlm_data.processor import Processor
@@ -63,7 +63,7 @@ def from_internvl_meta(path: PathLike, processor: Processor, *, pairs: bool = Fa
     path, sources, counts = Path(path).expanduser(), {}, {}
     for name, given in _read(path).items():
         with _entry(path, name):
-            entry = msgspec.convert(given, _MetaEntry, strict=False)
+            entry = msgspec.convert(tidied(given), _MetaEntry, strict=False)
             if not 0 <= entry.repeat_time <= 1e6:
                 raise DataError(f'"repeat_time" must be from 0 to a million, not {entry.repeat_time}.')
             own = processor
@@ -95,7 +95,7 @@ def from_dataset_info(path: PathLike, names: str | Sequence[str], processor: Pro
                 raise DataError(
                     "it is named twice." if name in sources else f"there is none. It has {list(entries)!r:.300}."
                 )
-            entry = msgspec.convert(entries[name], _InfoEntry, strict=False)
+            entry = msgspec.convert(tidied(entries[name]), _InfoEntry, strict=False)
             kind: Callable[..., ConversationDataset] = ConversationDataset
             settings = {"media_root": path.parent, "convert": _Renaming.of(entry), **options}
             if entry.ranking or entry.columns.get("kto_tag"):

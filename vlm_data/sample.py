@@ -1,6 +1,5 @@
 """One conversation as token ids and a plan per image or video. No pixel has been decoded yet."""
 
-from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -53,7 +52,7 @@ class Tokens(NamedTuple):
     @classmethod
     def expand(cls, chat: EncodedChat, plans: list[MediaPlan]) -> Tokens:
         """Put what each plan says in the place of its one placeholder."""
-        ids = np.frombuffer(array("i", chat.ids), np.int32)  # quicker than np.array
+        ids = np.array(chat.ids, np.int32)
         if not plans:
             return cls(ids, chat.answers, [], weights=chat.weights)
         repeats = np.ones(len(ids), np.intp)

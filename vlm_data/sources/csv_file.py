@@ -16,12 +16,16 @@ _QUOTES = re.compile(b'"*')
 
 class CsvFile(TextFile):
     _delimiter: str
+    _is_spaced: bool  # typed with a space after each delimiter
     _columns: list[str]
 
     def _read_header(self, data: Content, start: int) -> int:
         header = _HEADER.match(data, start)
         assert header is not None
         self._delimiter = chr(max(b",;\t", key=header[1].count))
+        self._is_spaced = (
+            header[1].count(f"{self._delimiter} ".encode()) == header[1].count(self._delimiter.encode()) > 0
+        )
         try:
             self._columns = [name.strip() for name in self._cells(header[1])]
             if twice := [name for name in self._columns if name and self._columns.count(name) > 1]:
@@ -45,13 +49,18 @@ class CsvFile(TextFile):
                 f"the row has {len(cells)} cells and the header {len(self._columns)}: {self._columns!r:.200}. "
                 f"The header must be the first row, and a cell that holds {self._delimiter!r} must be in quotes."
             )
+        if not all(self._columns[1:]) and any(
+            cell and not name for name, cell in zip(self._columns[1:], cells[1:], strict=False)
+        ):
+            raise DataError(f"a column has no name in the header {self._columns!r:.200}, which must be the first row.")
         return {name: cell for name, cell in zip(self._columns, cells, strict=False) if cell}
 
     def _cells(self, row: bytes) -> list[str]:
         if len(row) > csv.field_size_limit():
             csv.field_size_limit(MAX_RECORD_BYTES)  # the module has only this one for the whole process
         try:
-            return next(csv.reader([row.decode().replace("\r\n", "\n")], delimiter=self._delimiter, strict=True))
+            text = row.decode().replace("\r\n", "\n")
+            return next(csv.reader([text], delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True))
         except UnicodeDecodeError:
             raise DataError(NOT_UTF8) from None
         except csv.Error as error:

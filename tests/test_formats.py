@@ -2,8 +2,10 @@
 
 import base64
 import json
+from functools import partial
 
 import pytest
+from clips import write_clip
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_batch, chat, encoded, noise, ours, text_of, trained, turn
@@ -52,6 +54,9 @@ def pictures(tmp_path):
         {"Question ": "Q", "ANSWER": "A", "Image": "a.png", "system": None},
         {"prompt": "Q", "completion": "A", "images": '["a.png"]'},
         {"prompt": [turn("user", {"type": "image"}, "Q")], "completion": [turn("assistant", "A")], "image": "a.png"},
+        {"file_name": "a.png", "question": "Q", "answer": "A"},
+        {"messages": [{"Role": "user", "Content": "Q"}], "response": "A", "image": "a.png", "label": 1},
+        {"instruction": "Q", "prompt": "### Instruction: Q", "output": "A", "images": "['a.png']"},
         {"texts": [{"user": "Q", "assistant": "A", "source": "notes"}], "images": ["a.png"]},
         with_part({"type": "image_url", "image_url": "a.png"}),
         with_part({"type": "image_url", "image_url": {"url": DATA_URL, "detail": "auto"}}),
@@ -134,6 +139,19 @@ def test_a_system_field_becomes_the_first_turn(tiny, from_file):
         ({"query": "Q", "response": ["A", "B"]}, "a list of 2 texts"),
         ({"text": "Dull.", "label": 0}, 'class "label"'),
         ({"text": " ", "image": "a.png"}, "no text"),
+        (llava("Q", label=0), "unwanted answer"),
+        ({"url": "https://example.com/a.jpg", "text": "A puppy."}, '"url" is not read'),
+        ({"url": "https://example.com/7", "caption": "A puppy."}, 'a "caption" but no "image"'),
+        (llava("Q", image_1="a"), '"image_1" is not read'),
+        ({"text": "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA"}, "a chat template's marks"),
+        ({"text": '{"chosen": "A", "rejected": "B"}'}, "a preference pair, written as JSON"),
+        ({"instruction": "Q", "input": {"name": "Oslo"}, "output": "A"}, '"input" must be text'),
+        ({"instruction": "Q", "output": [{"text": "Oslo", "label": "city"}]}, "is no text part"),
+        ({"question": "Q", "A": "Yes", "B": "No", "answer": "B"}, 'where "b" goes'),
+        ({"messages": chat("Q"), "solution": "A"}, "no assistant turn"),
+        ({"messages": [turn("user", "Q"), {**turn("assistant", "A"), "Weight": 0}]}, "switched off"),
+        ({"messages": [turn("user", "Q"), {**turn("assistant", "A"), "masked": True}]}, "switched off"),
+        ({"messages": chat("Q", ({"type": "text", "text": "A", "loss_weight": 0},))}, "not read on a part"),
         ({"q": "Q", "a": "A"}, "no known format"),
         ({"messages": chat("Q", ({"image": "a.png"}, "A"))}, "an answer holds an image"),
         ({"messages": chat("Q")}, "no assistant turn"),
@@ -189,6 +207,28 @@ def test_alpacas_input_follows_its_instruction_and_a_prompts_answers_are_not_tra
     assert trained(tiny, alpaca) == ["Hello<|im_end|>", *trained(tiny, completion)]
 
 
+def test_what_a_record_has_beside_its_question_and_answer_is_kept(tiny, from_file):
+    record = {"instruction": "Solve.", "problem": "2+2", "thinking": "Hm.", "answer": 4}
+    expected = tiny(chat("Solve.\n2+2", "<think>\nHm.\n</think>\n\n4"))
+    assert from_file(record)[0].input_ids.tolist() == expected.input_ids[0].tolist()
+    email = '[{"from": "Ann", "to": "Bo"}]'
+    assert tiny.decode(from_file({"prompt": "Q", "completion": email})[0].labels) == email
+
+
+def test_bare_parts_may_number_their_images(tiny):
+    first, second = noise(56, 56), noise(56, 84)
+    numbered = chat(({"type": "image", "index": 1}, {"type": "image", "index": 0}), "A")
+    assert_same_batch(tiny(numbered, images=[first, second]), tiny(chat((second, first), "A")))
+
+
+def test_internvls_clip_is_a_stretch_of_the_video(tmp_path, from_file):
+    write_clip(tmp_path / "a.mp4", frames=50, rate=5)
+    clip, stretch, whole = from_file(
+        *(llava("Q", video="a.mp4", **times) for times in ({"clip": [2, 4]}, {"video_start": 2, "video_end": 4}, {}))
+    )
+    assert clip.tokens.media == stretch.tokens.media != whole.tokens.media
+
+
 def test_an_img_tag_stays_text_in_html_and_in_messages(tiny, from_file):
     samples = from_file(llava("Is <img>alt</img> valid?"), {"messages": chat("<img>a.png</img>", "A")})
     assert [(sample.media, "</img>" in text_of(tiny, sample.input_ids)) for sample in samples] == [([], True)] * 2
@@ -220,6 +260,18 @@ def test_another_function_has_another_cost_table_and_state(tiny):
     loader(lambda renamed: chat("Q", renamed["a"])).load_state_dict(short.state_dict())
     with pytest.raises(ValueError, match="data is"):
         long.load_state_dict(short.state_dict())
+
+
+def test_a_value_that_a_function_is_bound_to_counts_even_for_a_rare_record(tiny):
+    def convert(record, both):
+        return chat("Q", "A") * (2 if both or record["number"] != 1 else 1)
+
+    records = [{"number": number} for number in range(200)]
+    for bind in (lambda both: partial(convert, both=both), lambda both: lambda record: convert(record, both)):
+        datasets = [
+            vd.ConversationDataset(records, tiny, convert=bind(both), split_turns=True) for both in (False, True)
+        ]
+        assert list(map(len, datasets)) == [399, 400]
 
 
 words = "role from content value type text image images image_url url detail weight loss_scale tool_calls function name"

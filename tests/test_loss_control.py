@@ -154,6 +154,16 @@ def test_a_long_document_ends_before_an_image_and_is_cut_only_on_request(tiny):
         vd.ConversationDataset([record], tiny, max_length=20)[0]
 
 
+def test_a_document_is_never_fitted_down_to_its_first_words(tiny):
+    record = {"text": f"A<image>{PROSE}", "image": noise(56, 56)}
+    options = {"min_media_fraction": 1, "overflow": "truncate"}
+    with pytest.raises(vd.DataError, match="cut the answer"):
+        vd.ConversationDataset([record], tiny, max_length=20)[0]
+    with pytest.raises(vd.DataError, match="the prompt alone"):
+        vd.ConversationDataset([record], tiny, max_length=7, **options)[0]
+    assert vd.ConversationDataset([record], tiny, max_length=8, **options)[0].tokens.supervised == 1
+
+
 def test_a_chat_may_be_trained_whole(tiny):
     sample = sample_of(tiny, chat(("See ", noise(56, 56), "Q"), "A"), train_on="all")
     before, _, rest = text_of(tiny, sample.input_ids).partition("<|vision_start|>")

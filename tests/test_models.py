@@ -69,6 +69,16 @@ def test_a_batch_gives_the_logits_of_separate_samples(request, name, packed):
     torch.testing.assert_close(output.loss, torch.cat(losses).mean())
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "internvl3-hf"])
+def test_changing_a_sample_does_not_move_the_logits_of_the_next_in_its_row(name):
+    processor = processor_for(name)
+    second, collate = sample_of(processor, chat((noise(60, 60), "B?"), "B.")), vd.Collator(processor, packed=True)
+    firsts = [sample_of(processor, chat((noise(60, 60, seed), "A?"), answer)) for seed, answer in [(1, "1"), (2, "2")]]
+    one, other = (tiny_model(name)(**collate([first, second])).logits[0] for first in firsts)
+    assert torch.equal(one[-len(second) :], other[-len(second) :]) and not torch.equal(one, other)
+
+
 @pytest.mark.parametrize("name", QWEN_VL)
 @pytest.mark.parametrize("number", [2, 3])
 def test_positions_equal_the_models_own(name, number):

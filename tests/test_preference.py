@@ -23,6 +23,8 @@ PAIR = {"prompt": PROMPT, "chosen": "Good", "rejected": "Bad, at length", "image
         PAIR,
         {"conversations": PROMPT, "chosen": {"from": "gpt", "value": "Good"}, "rejected": BAD},
         {"prompt": "<image>Hi", "messages": [*PROMPT, GOOD], "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+        {"conversations": str(PROMPT), "chosen": str({"value": "Good", "from": "gpt"}), "rejected": str([BAD])},
+        {"prompt": PROMPT, "chosen": [PROMPT[-1], GOOD], "rejected": [PROMPT[-1], BAD]},
         {"chosen_messages": [*PROMPT, GOOD], "rejected_messages": [*PROMPT, BAD]},
         {"messages": [*PROMPT, GOOD], "rejected_response": BAD["content"], "rejected_images": None},
         {"messages": [*PROMPT, GOOD], "rejected_messages": [*PROMPT, BAD], "rejected_images": [PICTURE]},
@@ -43,7 +45,7 @@ def test_both_sides_get_the_prompt_and_all_patches_of_an_image_decoded_once(tiny
 
 def test_the_sides_may_differ_in_their_media(tiny):
     other = noise(56, 56, 1)
-    record = {"messages": chat("<image>Q", "A"), "image": PICTURE, "rejected_images": [other]}
+    record = {"messages": chat("<image>Q", "Earlier", "Q", "A"), "chosen_image": PICTURE, "rejected_images": [other]}
     batch = vd.Collator(tiny)([vd.PreferenceDataset([record], tiny)[0]])
     alone = [tiny(chat("<image>Q", "A"), images=image).pixel_values for image in (PICTURE, other)]
     assert torch.equal(batch.pixel_values, torch.cat(alone)) and tiny.decode(batch.labels) == ["A", "A"]
@@ -102,6 +104,14 @@ def test_a_bad_side_takes_its_pair_along_and_filler_has_a_gradient(tiny):
     chosen, rejected = vd.preference_logprobs(logits, batch)
     (chosen - rejected).sum().backward()
     assert (len(batch.skipped), batch.chosen, "pixel_values" in batch, logits.grad.any()) == (1, [], False, False)
+
+
+def test_a_rejected_answer_need_not_have_the_chosen_ones_box(tiny):
+    record = {**PAIR, "chosen": "<bbox>", "objects": {"bbox": [[0, 0, 56, 28]]}}
+    assert [tiny.decode(side.labels) for side in vd.PreferenceDataset([record], tiny)[0].sides] == [
+        "[0, 0, 56, 28]",
+        BAD["content"],
+    ]
 
 
 def test_unpaired_answers_keep_their_label(tiny):

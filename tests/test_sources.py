@@ -114,14 +114,18 @@ def test_compressed_files_are_read_in_any_order(tmp_path, ending, compress):
     (table := tmp_path / f"c.csv{ending}").write_bytes(compress(b"text\nHello"))
     assert read_all([lines, array, table]) == [*RECORDS, *RECORDS, {"text": "Hello"}]
     assert records_of(lines)[2].origin[:3] == (str(lines), 2, 3)
+    running = records_of(array)
+    array.chmod(0o600)
+    assert records_of(array)[0].fields == running[0].fields
     lines.write_bytes(lines.read_bytes()[:-9])
     with pytest.raises(vd.DataError, match=r"a\.jsonl\.\w+: the file cannot be unpacked"):
         records_of(lines)
-    assert len(list(tmp_path.glob("cache/files/*/*.plain"))) == 2  # neither the old version nor half of the new
+    kept = {path.read_bytes()[:1] for path in tmp_path.glob("cache/files/*/*") if path.suffix != ".lock"}
+    assert b"{" not in kept and len(kept) == 2  # neither the old version nor half of the new
 
 
 def test_a_file_that_unpacks_without_end_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_file, "ALWAYS_UNPACKED", 1 << 20)
+    monkeypatch.setattr(data_file, "ALWAYS_UNPACKED", 1 << 20)
     (tmp_path / "a.jsonl.zst").write_bytes(zstd.compress(bytes(50 << 20)))
     with pytest.raises(vd.DataError, match="over 500 times its size"):
         records_of(tmp_path / "a.jsonl.zst")
@@ -220,12 +224,18 @@ def test_a_broken_table_names_line_and_cause(tmp_path, content, message):
 
 def test_lists_that_pandas_wrote_into_cells_are_lists(tmp_path, tiny):
     noise(56, 56).save(tmp_path / "it's.png")
-    records = [{"Messages": chat("<image>Q", 'It\'s "A"\n.'), "images": ["it's.png"]}, {"Messages": chat("Q", "A")}]
+    records = [
+        {"Messages": chat("<image>Q<image>", 'It\'s "A"\n.'), "images": ["it's.png"] * 2},
+        {"Messages": chat("Q", "A")},
+    ]
     pandas.DataFrame(records).to_csv(tmp_path / "a.csv")
+    pandas.DataFrame(records).to_parquet(tmp_path / "a.parquet")
+    with_arrays = pandas.read_parquet(tmp_path / "a.parquet")
+    with_arrays.to_csv(tmp_path / "numpy.csv")  # as `datasets` does: with no commas between a list's items
     in_memory = pandas.DataFrame(records).to_dict("records")  # with NaN for the missing list
     batches = [
         vd.Collator(tiny)(list(vd.ConversationDataset(data, tiny, media_root=tmp_path)))
-        for data in (records, tmp_path / "a.csv", in_memory)
+        for data in (records, tmp_path / "a.csv", tmp_path / "numpy.csv", in_memory, with_arrays.to_dict("records"))
     ]
     for batch in batches[1:]:
         assert_same_batch(batch, batches[0])

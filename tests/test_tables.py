@@ -16,7 +16,7 @@ from vlm_data.sources import arrow_file
 
 def with_call(**arguments):
     schema = {"name": "f", "parameters": {"properties": {name: {"type": "integer"} for name in arguments}}}
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "args": arguments}}]}
     return {"messages": [turn("user", {"type": "text", "text": "Q"}), call], "images": [], "tools": [schema]}
 
 
@@ -86,6 +86,12 @@ def test_a_row_over_the_limit_is_not_read(tmp_path, monkeypatch):
     assert records_of(tmp_path / "a.arrow")[1].fields["tools"][0]["name"] == "f"
     with pytest.raises(vd.DataError, match=r"record 1\): the record is over the limit"):
         read_all(tmp_path / "a.arrow")
+
+
+def test_a_picture_that_many_rows_repeat_is_unpacked_a_few_rows_at_a_time(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"image": [None] * 8 + [bytes(50_000)] * 500}), tmp_path / "a.parquet")
+    batches = arrow_file.parquet_batches(arrow_file.open_parquet(tmp_path / "a.parquet"))
+    assert max(batch.nbytes for batch in batches) < 4e6
 
 
 def test_a_table_is_mapped_not_loaded(tmp_path):

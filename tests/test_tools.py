@@ -75,7 +75,17 @@ def llama_factory():
     return [{"from": "gpt", "value": "I'll look."}, calls, *results], json.dumps([FUNCTION])
 
 
-@pytest.mark.parametrize("spelling", [openai, anthropic, swift, llama_factory])
+def hermes():
+    results = "\n".join(f"<tool_response>\n{result['content']}\n</tool_response>" for result in RESULTS)
+    return [CALLING, {"from": "tool", "value": results}], TOOLS
+
+
+def test_schemas_that_the_system_turn_has_are_not_written_again(tiny):
+    system = turn("system", f"Use these: <tools>{TOOLS}</tools>")
+    assert text_of(tiny, sample(tiny, [system, QUESTION, ANSWER]).input_ids).count("café") == 1
+
+
+@pytest.mark.parametrize("spelling", [openai, anthropic, swift, llama_factory, hermes])
 def test_every_spelling_gives_the_same_sample(tiny, spelling):
     middle, tools = spelling()
     given, expected = sample(tiny, [SYSTEM, QUESTION, *middle, ANSWER], tools), sample(tiny, MESSAGES)

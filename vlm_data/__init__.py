@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from vlm_data.batch import IGNORE_INDEX as IGNORE_INDEX
     from vlm_data.batch import Batch as Batch
     from vlm_data.calibration import calibration_set as calibration_set
-    from vlm_data.catalogs import from_dataset_info as from_dataset_info
-    from vlm_data.catalogs import from_internvl_meta as from_internvl_meta
+    from vlm_data.catalogs.internvl import from_internvl_meta as from_internvl_meta
+    from vlm_data.catalogs.llama_factory import from_dataset_info as from_dataset_info
     from vlm_data.collate import Collator as Collator
     from vlm_data.datasets import ConversationDataset as ConversationDataset
     from vlm_data.errors import DataError as DataError
@@ -51,8 +51,8 @@ _MODULES = {
     "TokenDataset": "text.dataset",
     "batch_loss": "loss",
     "calibration_set": "calibration",
-    "from_dataset_info": "catalogs",
-    "from_internvl_meta": "catalogs",
+    "from_dataset_info": "catalogs.llama_factory",
+    "from_internvl_meta": "catalogs.internvl",
     "preference_logprobs": "loss",
     "token_losses": "loss",
 }

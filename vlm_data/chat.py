@@ -19,6 +19,8 @@ from vlm_data.template import Message, Template
 type Markup = tuple[tuple[str, str], ...]
 type Weighted = tuple[int, int, float]  # start, end and weight
 
+_SHORTEST_DOCUMENT = 32  # tokens. Fewer, before the first image, only lead up to it.
+
 
 class EncodedChat(NamedTuple):
     """Each image or video is still one placeholder token."""
@@ -122,6 +124,10 @@ class ChatEncoder:
         (turn,), tokenizer = conversation.turns, self._tokenizer
         if len(turn.weights) > 1:
             raise DataError("a document must have one weight.")
+        if any(self._template.header in part for part in turn.parts if isinstance(part, str)):
+            raise DataError(
+                "its text has a chat template's marks, which would be learned as plain text. Give its messages."
+            )
         content = ""
         for is_text, run in groupby(turn.parts, lambda part: isinstance(part, str)):
             parts: list[Any] = list(run)
@@ -132,7 +138,8 @@ class ChatEncoder:
         ids = [*tokenizer.prefix, *self._encode(self._marked_up(content)), *ending]
         chat = self.trained_whole(EncodedChat(ids, [], self._find_slots(ids, conversation)), conversation.media)
         weights = [(*span, turn.weights[0]) for span in chat.answers if turn.weights != (1,)]
-        return chat._replace(weights=weights, endings=[end for _, end in chat.answers])
+        least = min([*chat.media_slots, _SHORTEST_DOCUMENT])
+        return chat._replace(weights=weights, endings=[end for _, end in chat.answers if end > least])
 
     def _prepare(self, conversation: Conversation) -> tuple[Template, list[Turn], list[Message], list[Any] | None]:
         writer, template = self._writer, self._template

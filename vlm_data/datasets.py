@@ -21,7 +21,7 @@ from vlm_data.fitting import LengthLimit, Overflow
 from vlm_data.formats import Example, read_example
 from vlm_data.objective import Objective, Weighting
 from vlm_data.processor import Processor
-from vlm_data.record_views import Convert, ConvertedRecords, SplitRecords, source_of
+from vlm_data.record_views import Convert, ConvertedRecords, SplitRecords, version_of
 from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.arrays import Integers
 from vlm_data.sources import SelectedRecords, open_records
@@ -30,7 +30,7 @@ logger = logging.getLogger("vlm_data")
 
 _FITTING_WORDS = {
     "shrunk": "its media were shrunk",
-    "shortened": "its last turns were dropped",
+    "shortened": "its last turns or passages were dropped",
     "truncated": "its text was cut",
 }
 
@@ -101,7 +101,7 @@ class ConversationDataset(Dataset[Sample]):
         if self._media_root is not None and not self._media_root.is_dir():
             raise DataError(f"media_root {media_root} is not a folder.")
         self._records = open_records(data, self.cache_dir)
-        self.code_version = version("vlm-data"), source_of(convert)  # part of the key of what is cached
+        self.code_version = version("vlm-data"), version_of(convert)  # part of the key of what is cached
         if convert is not None:
             self._records = ConvertedRecords(self._records, convert)
         if split_turns:
@@ -176,7 +176,7 @@ class ConversationDataset(Dataset[Sample]):
         vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
         return source
 
-    def _sides(self, example: Example, answer: int | None) -> dict[bool, Conversation]:
+    def _sides(self, example: Example, answer: tuple[int, int] | None) -> dict[bool, Conversation]:
         """What a record's sample is made of, by whether it is a wanted answer."""
         conversation = example.conversation
         if example.rejected is not None:
@@ -184,13 +184,22 @@ class ConversationDataset(Dataset[Sample]):
         if self.processor.chatml is None:
             require_answer(conversation, example.label)
         if example.label is False:
-            raise DataError('"label": false marks an unwanted answer. Use vlm_data.PreferenceDataset(unpaired=True).')
+            raise DataError(
+                'a "label" of false or 0 marks an unwanted answer. Use vlm_data.PreferenceDataset(unpaired=True), or '
+                "if it is a class, leave it out with convert=."
+            )
         if self._train_on == "all" and any(
             turn.weights != (1,) for turn in conversation.turns if turn.role != "document"
         ):
             raise DataError('it has a prompt or weights that say what is trained, which train_on="all" would ignore.')
-        if (answer is not None or self._train_on == "last") and conversation.trained:
-            conversation = conversation.only(conversation.trained[answer or -1])
+        if (answer is not None or self._train_on == "last") and (trained := conversation.trained):
+            number, count = answer or (-1, len(trained))
+            if count != len(trained):
+                folder = self.cache_dir / "answers"
+                raise DataError(
+                    f"it has {len(trained)} answers, but had {count} when they were counted. Delete {folder}."
+                )
+            conversation = conversation.only(trained[number])
         return {True: conversation}
 
     def _in_source(self, origin: Origin) -> Origin:

@@ -103,7 +103,11 @@ class LengthLimit:
         most = min(self.max_length, max(together // 2, together - min(lengths)) if len(sides) > 1 else together)
         ends = [len(side.chat.ids) - max(length - most, 0) for side, length in zip(sides, lengths, strict=True)]
         # The token that closes the last medium stays, and so does one that is trained.
-        needed = [max([chat.answers[0][0], 1, *(slot + 1 for slot in chat.media_slots)]) for chat, _ in sides]
+        firsts = [next(start or 1 for start, end in chat.answers if end > 1) for chat, _ in sides]
+        needed = [
+            max([first, *(slot + 1 for slot in chat.media_slots)])
+            for first, (chat, _) in zip(firsts, sides, strict=True)
+        ]
         if sum(patches) > self.max_patches:
             fix = "Raise max_patches"
         elif any(end <= length for end, length in zip(ends, needed, strict=True)):

@@ -24,7 +24,11 @@ class Notation(NamedTuple):
     ref: str = "{}"
     box: str = "[{}, {}, {}, {}]"
     point: str = "[{}, {}]"
-    seam: tuple[str, str] = ("][", "], [")  # where one box follows another: what that gives, and what it should
+    seam: tuple[str, str, str] = (
+        "",
+        "",
+        ", ",
+    )  # where boxes follow each other: the end and start that go, and what comes
 
 
 class Canvas(NamedTuple):
@@ -63,7 +67,10 @@ def write_boxes(conversation: Conversation, notation: Notation, canvases: Sequen
                 text = (notation.box if len(part.coordinates) == 4 else notation.point).format(
                     *_to_model(part, canvases[number])
                 )
-                parts.append(f"{parts.pop()}{text}".replace(*notation.seam) if isinstance(before, Box) else text)
+                if isinstance(before, Box):
+                    closing, opening, between = notation.seam
+                    parts[-1], text = str(parts[-1]).removesuffix(closing), between + text.removeprefix(opening)
+                parts.append(text)
             else:
                 parts.append(notation.ref.format(part.text) if isinstance(part, Ref) else part)
         turns.append(turn._replace(parts=parts))

@@ -32,14 +32,14 @@ class PreferenceDataset(ConversationDataset):
     def identity(self) -> dict[str, Any]:
         return super().identity | {"unpaired": self._unpaired}
 
-    def _sides(self, example: Example, answer: int | None) -> dict[bool, Conversation]:
+    def _sides(self, example: Example, answer: tuple[int, int] | None) -> dict[bool, Conversation]:
         chosen, rejected, label = example
         require_answer(chosen, label)
         if rejected is not None:
             require_answer(rejected, label)
             return {True: chosen, False: rejected}
-        if label not in (True, False, "1", "0"):
+        if not isinstance(label, bool):
             raise DataError('it has no rejected answer, and no "label" that is true or false.')
         if not self._unpaired:
             raise DataError('it has a "label" and no rejected answer. For such data, as in KTO, pass unpaired=True.')
-        return {label in (True, "1"): chosen.only(chosen.trained[-1])}
+        return {label: chosen.only(chosen.trained[-1])}

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,13 +14,13 @@ from vlm_data.errors import DataError
 from vlm_data.files import made_once
 from vlm_data.fingerprint import digest_of
 from vlm_data.formats import read_example
+from vlm_data.formats.listed import MEDIA_KEYS
 from vlm_data.formats.placing import is_bare
 from vlm_data.formats.turns import read_turns
 from vlm_data.sources import Record, Records
 
 type Convert = Callable[[Any], Any]
 
-_MEDIA_KEYS = ("image", "images", "video", "videos")
 _SPOT_CHECKS = 64
 
 
@@ -65,7 +66,8 @@ class SplitRecords:
 
     def __getitem__(self, index: int) -> Record:
         number = int(self._ends.searchsorted(index, "right"))
-        return self._records[number]._replace(answer=index - int(self._ends[number]))
+        first = int(self._ends[number - 1]) if number else 0
+        return self._records[number]._replace(answer=(index - first, int(self._ends[number]) - first))
 
     def digest(self) -> str:
         return self._digest
@@ -78,22 +80,34 @@ class SplitRecords:
         out.write(counts.cumsum().tobytes())
 
 
-def source_of(convert: Convert | None) -> str | None:
-    """Any edit to it must outdate what is cached, since the edit may be for a rare record."""
-    with suppress(OSError, TypeError):
-        return inspect.getsource(convert)  # type: ignore[arg-type]
-    return None
+def version_of(convert: Any, depth: int = 3) -> str:
+    """Of a function's code and the values that it is bound to. A change may be for a rare record, so any counts."""
+    if not callable(convert) or not depth or inspect.isclass(convert):
+        return digest_of([convert])
+    bound = dict(getattr(convert, "__dict__", {}))
+    if isinstance(convert, partial):
+        bound |= {"": convert.func, "*": convert.args, **convert.keywords}
+    elif inspect.ismethod(convert):
+        bound |= {"": convert.__func__, **getattr(convert.__self__, "__dict__", {})}
+    elif inspect.isfunction(convert):
+        outer = inspect.getclosurevars(convert)
+        bound |= {**outer.globals, **outer.nonlocals, "*": convert.__defaults__, "**": convert.__kwdefaults__}
+        with suppress(OSError):
+            bound[""] = inspect.getsource(convert)
+    else:
+        bound[""] = type(convert).__call__
+    return digest_of((name, version_of(bound[name], depth - 1)) for name in sorted(bound))
 
 
 def _with_rest(messages: Any, fields: Any) -> dict[str, Any]:
     """Messages keep their record's tools and, unless they name their own, its media."""
     if not isinstance(messages, list | tuple):
         raise DataError(f"convert must return a list of messages or a record, not {messages!r:.60}.")
-    kept = {key: fields[key] for key in ("tools", *_MEDIA_KEYS) if isinstance(fields, Mapping) and key in fields}
+    kept = {key: fields[key] for key in ("tools", *MEDIA_KEYS) if isinstance(fields, Mapping) and key in fields}
     if kept.keys() - {"tools"}:
         parts = (part for turn in read_turns(list(messages)) for part in turn.parts if isinstance(part, MediaPart))
         named = {part.kind for part in parts if not is_bare(part, part.kind)}
-        kept = {key: value for key, value in kept.items() if key.removesuffix("s") not in named}
+        kept = {key: value for key, value in kept.items() if MEDIA_KEYS.get(key) not in named}
     return {"messages": messages, **kept}
 
 

@@ -54,7 +54,7 @@ class InternVL(Family):
     media_text: ClassVar[Mapping[Kind, str]] = {"image": _CONTEXT, "video": "<video>"}
     dummy_texts = (_CONTEXT,)
     box_markup = Notation(
-        "<ref>{}</ref>", "<box>[[{}, {}, {}, {}]]</box>", "<box>[[{}, {}]]</box>", ("]</box><box>[", ", ")
+        "<ref>{}</ref>", "<box>[[{}, {}, {}, {}]]</box>", "<box>[[{}, {}]]</box>", ("]</box>", "<box>[", ", ")
     )
     transform: InternVLTiling
 

@@ -45,6 +45,7 @@ class QwenVL(Family):
         ref="<|object_ref_start|>{}<|object_ref_end|>",
         box="<|box_start|>({},{}),({},{})<|box_end|>",
         point="<|box_start|>({},{})<|box_end|>",
+        seam=("", "", ""),
     )
     transform: QwenPatchify
 

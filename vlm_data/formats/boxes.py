@@ -32,7 +32,7 @@ def read_box(given: Any, image: Any, scale: int | None = None) -> Box:
     return Box(coordinates, int(index), scale)
 
 
-def place_objects(turns: list[Turn], objects: Any) -> list[Turn]:
+def place_objects(turns: list[Turn], objects: Any, may_leave_some: bool) -> list[Turn]:
     """Put each of `objects["ref"]` at a <ref-object> tag, and each of `objects["bbox"]` at a <bbox> tag."""
     if not isinstance(objects := structured(objects, '"objects"'), Mapping):
         raise DataError(f'"objects" must be an object with "ref" and "bbox", not {objects!r:.60}.')
@@ -49,7 +49,8 @@ def place_objects(turns: list[Turn], objects: Any) -> list[Turn]:
         "<bbox>": [read_box(box, image, _SCALES[unit]) for box, image in zip(boxes, images, strict=False)],
     }
     for tag, parts in listed.items():
-        if (count := sum(count_tags(turn, tag) for turn in turns)) != len(parts):
+        count = sum(count_tags(turn, tag) for turn in turns)
+        if count > len(parts) or (count < len(parts) and not may_leave_some):
             raise DataError(f'the text has {count} of the tag {tag}, but "objects" lists {len(parts)} for it.')
     waiting = {tag: iter(parts) for tag, parts in listed.items()}
     return [at_matches(turn, _OBJECT_TAG, lambda tag: next(waiting[tag[0]])) for turn in turns]

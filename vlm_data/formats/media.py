@@ -79,11 +79,14 @@ _OTHER_NAMES = {
 def read_media(value: Any, kind: Kind) -> MediaPart:
     """Read a source, or objects nested around one: `{"image_url": {"url": ..., "detail": ...}}`."""
     options: dict[str, Any] = {}
+    index = value.get("index") if isinstance(value, Mapping) else None
     while isinstance(value, Mapping):
         options |= read_options(value, kind)
         value = _source_in(value, kind)
     if isinstance(value, list | tuple) and kind == "video":
         value = [read_media(frame, "image").source for frame in value]
+    if value is None and type(index) is int:
+        options["index"] = index  # in the record's list
     return MediaPart(kind, LISTED if value is None else value, options)
 
 
@@ -97,12 +100,12 @@ def read_options(fields: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
 
 def are_frames(entries: list[Any]) -> bool:
     """Whether a record's list of videos is really the frames of one."""
-    return bool(entries) and all(map(_is_still, entries))
+    return bool(entries) and all(map(is_still, entries))
 
 
-def _is_still(entry: Any) -> bool:
+def is_still(entry: Any) -> bool:
     if isinstance(entry, Mapping):
-        return _is_still(_source_in(entry, "image"))
+        return is_still(_source_in(entry, "image"))
     if isinstance(entry, bytes):
         return entry.startswith((b"\xff\xd8\xff", b"\x89PNG"))
     if isinstance(entry, str | os.PathLike):

@@ -13,6 +13,7 @@ from vlm_data.formats.values import as_list, is_empty
 NO_AUDIO = "it has audio, which these models cannot take."
 
 _CONTENT_KEYS = ("text", "image", "image_url", "video", "video_url", "audio")
+_WEIGHTS = frozenset({"weight", "loss", "loss_weight", "loss_scale", "train"})
 _TYPES = "text, image, image_url, video, video_url, box, point, ref, reasoning, tool_call or tool_result"
 
 
@@ -57,6 +58,11 @@ def _read_part(part: Any) -> Iterable[Piece]:
     held = [key for key in _CONTENT_KEYS if key in part and not is_empty(part[key])]
     if len(held) > 1:
         raise DataError(f'a part holds both "{held[0]}" and "{held[1]}". Make it two parts.')
+    for key in _WEIGHTS.intersection(part):
+        if part[key] not in (None, 1):
+            raise DataError(f'"{key}" is not read on a part. Make the part a message of its own, with a "loss_scale".')
+    if held == ["text"] and not part.get("type") and sum(value is not None for value in part.values()) > 1:
+        raise DataError(f'{part!r:.60} is no text part, as it has no "type". To train on JSON, make it a string.')
     match kind := part.get("type") or (held[0] if held else None):
         case "image" | "image_url" | "input_image":
             return [read_media(part, "image")]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from vlm_data.conversation import Kind, MediaPart, Part, Turn
+from vlm_data.conversation import Conversation, Kind, MediaPart, Part, Turn
 from vlm_data.errors import DataError
 from vlm_data.formats.media import LISTED
 from vlm_data.formats.values import same_names
@@ -22,9 +22,12 @@ def place_media(turns: list[Turn], listed: list[MediaPart], kind: Kind, tags: Se
         return turns  # with no list to refer to, a tag is just text
     if any(is_bare(part, kind) for part in listed):
         raise DataError(f'an entry of "{kind}s" is empty.')
-    waiting = iter(listed)
+    waiting: Iterator[MediaPart] = iter(listed)
     if bare:
         _check_count(bare, f"{kind} part", kind, len(listed))
+        places = [part.options.get("index", -1) for part in Conversation(turns).media if is_bare(part, kind)]
+        if sorted(places) == list(range(bare)):
+            waiting = (listed[place] for place in places)
         return [turn._replace(parts=[_fill(part, kind, waiting) for part in turn.parts]) for turn in turns]
     for tag in tags:
         if count := sum(count_tags(turn, tag) for turn in turns if turn.role != "assistant"):
@@ -76,7 +79,8 @@ def _fill(part: Part, kind: Kind, waiting: Iterator[MediaPart], named_too: bool 
     if not isinstance(part, MediaPart) or not (is_bare(part, kind) or (named_too and part.kind == kind)):
         return part
     listed = next(waiting)
-    return replace(listed, options={**listed.options, **part.options})
+    own = {key: value for key, value in part.options.items() if key != "index"}
+    return replace(listed, options={**listed.options, **own})
 
 
 def _check_count(places: int, place: str, kind: Kind, files: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlm_data.errors import DataError
-from vlm_data.formats.turns import role_name, role_of
+from vlm_data.formats.turns import require_few_turns, role_name, role_of
 from vlm_data.formats.values import as_list, is_empty, one_of, structured
 
 type Messages = list[Any]
@@ -15,11 +15,14 @@ _ANSWERS = ("output", "response", "completion", "answer", "solution")
 _CHOSEN = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
 _REJECTED = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
 _PAIR_KEYS = frozenset({*_CHOSEN, *_REJECTED, "rejected_images", "rejected_videos"})
-_PROMPT_NOTES = ("context", "choices", "options", "hint")  # a question is not whole without them
+_PROMPT_NOTES = ("context", "choices", "options", "hint", "passage", "b")  # a question is not whole without them
+TEXT_KEYS = _PAIR_KEYS | {*_QUESTIONS, *_ANSWERS, "messages", "conversations", "instruction", "text", "system", "tools"}
 # An answer alone is a document. Beside any other field, that may be its question.
-_CAPTION_KEYS = frozenset({*_ANSWERS, "id", "image", "images", "video", "videos", "width", "height"})
+_CAPTION_KEYS = frozenset({*_ANSWERS, "id", "file_name", "image", "images", "video", "videos", "width", "height"})
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("input", "output"))
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_WRITTEN_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""", re.IGNORECASE)
+_WRITTEN_PAIR = re.compile(r'\s*\{.*"rejected"\s*:', re.DOTALL)
 _OWN_FUNCTION = "Give the dataset a function that makes messages of it, as convert=."
 
 
@@ -29,6 +32,9 @@ def find_messages(record: Mapping[str, Any]) -> tuple[Messages, Messages | None]
     if not _PAIR_KEYS.isdisjoint(record) and not all(is_empty(record.get(key)) for key in _PAIR_KEYS):
         return _pair(record, listed)
     if listed is not None:
+        # An "answer" or "solution" beside them is the key that a reward is checked against.
+        if len(record) > 1 and listed and role_of(listed[-1]) != "assistant" and one_of(record, _ANSWERS[:3]):
+            return listed + (_answer(record) or []), None
         return listed, None
     prompt, answer = _prompt(record), _answer(record)
     if answer is None:
@@ -51,6 +57,7 @@ def _listed(record: Mapping[str, Any]) -> Messages | None:
 
 def _exchanges(entries: list[Any]) -> Messages:
     """Questions and answers in pairs, as `history` and some ShareGPT files have them."""
+    require_few_turns(len(entries))
     messages = []
     for entry in entries:
         if isinstance(entry, Mapping) and not role_name(entry):
@@ -78,7 +85,9 @@ def _interleaved(texts: list[str | None], images: list[Any]) -> Messages:
 
 def _prompt(record: Mapping[str, Any]) -> Messages:
     if instruction := record.get("instruction"):
-        rest = one_of(record, ("input", "context", "question", "query"))
+        # Some datasets add the whole of the prompt that they built around the instruction.
+        is_repeat = isinstance(instruction, str) and instruction in str(record.get("prompt"))
+        rest = one_of(record, ["context", *(key for key in _QUESTIONS if key != "prompt" or not is_repeat)])
         if not isinstance(instruction, str) or not isinstance(rest or "", str):
             raise DataError('"instruction" and "input" must be text.')
         question = f"{instruction}\n{rest}" if rest else instruction
@@ -95,10 +104,11 @@ def _prompt(record: Mapping[str, Any]) -> Messages:
 
 def _answer(record: Mapping[str, Any]) -> Messages | None:
     answer = one_of(record, _ANSWERS)
+    answer = str(answer) if type(answer) in (int, float) else answer
     if answer is None and not any(record.get(key) == "" for key in _ANSWERS if isinstance(record.get(key), str)):
         return None
     *earlier, last = _as_messages("" if answer is None else answer, "assistant", "completion" in record)
-    if reasoning := one_of(record, ("reasoning_content", "reasoning")):
+    if reasoning := one_of(record, ("reasoning_content", "reasoning", "thinking")):
         last = {**last, "reasoning_content": reasoning}
     return [*earlier, last]
 
@@ -111,6 +121,8 @@ def _document(record: Mapping[str, Any], prompt: Messages) -> Messages:
         raise DataError(f"{_what_it_is(record)} {keys}")
     if "question_id" in record:
         raise DataError("it is not training data, but one question or answer of an evaluation set.")
+    if isinstance(text, str) and _WRITTEN_PAIR.match(text):
+        raise DataError(f"its text is a preference pair, written as JSON. {_OWN_FUNCTION}")
     if "label" in record:
         raise DataError(f'it is text with a class "label", and has no answer to train on. {_OWN_FUNCTION}')
     return _as_messages(text, "assistant", False)
@@ -142,6 +154,8 @@ def _pair(record: Mapping[str, Any], listed: Messages | None) -> tuple[Messages,
 
 def _after(prompt: Messages, side: Messages) -> Messages:
     if role_of(side[0]) in ("system", "user"):  # it repeats the prompt, or has its own
+        if len(prompt) > 1 and side[0] != prompt[0] and side[0] == prompt[-1]:
+            return prompt + side[1:]
         has_no_system = role_of(side[0]) == "user"
         return [message for message in prompt[:has_no_system] if role_of(message) == "system"] + side
     if not prompt or role_of(prompt[-1]) == "assistant":
@@ -151,7 +165,7 @@ def _after(prompt: Messages, side: Messages) -> Messages:
 
 def _as_messages(value: Any, role: str, may_be_written: bool) -> Messages:
     """Content, a message or several. In some fields of a CSV file, several are written into one string."""
-    if may_be_written and isinstance(value, str) and _WRITTEN_MESSAGES.match(value):
+    if may_be_written and isinstance(value, str) and _WRITTEN_MESSAGES.match(value) and _WRITTEN_ROLE.search(value):
         value = structured(value, "a list of messages")
     if all(map(role_name, entries := as_list(value))):
         return entries

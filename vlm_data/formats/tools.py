@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vlm_data.conversation import Call
+from vlm_data.conversation import Call, Turn
 from vlm_data.errors import DataError
 from vlm_data.formats.values import as_list, is_empty, plain_json, structured
+
+_ARGUMENTS = ("arguments", "input", "parameters", "args")
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
     return tuple(_read_tool(structured(tool, "a tool")) for tool in as_list(structured(value, '"tools"')))
+
+
+def shows_tools(turn: Turn, tools: tuple[dict[str, Any], ...]) -> bool:
+    """Some datasets have the schemas in the system turn as well as in a column."""
+    text = turn.parts[0] if tools and turn.role == "system" and turn.parts else None
+    return isinstance(text, str) and "<tools>" in text and all(tool["function"]["name"] in text for tool in tools)
 
 
 def read_calls(value: Any) -> list[Call]:
@@ -32,7 +40,7 @@ def _read_call(call: Any) -> Call:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name:
         raise DataError(f'a tool call must be an object with a "name", not {call!r:.60}.')
-    given = next((function[key] for key in ("arguments", "input", "parameters", "args") if key in function), None)
+    given = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
     arguments = structured(given, what := f'"arguments" of the call to {name:.40}')
     if not is_empty(arguments) and not isinstance(arguments, Mapping):
         raise DataError(f"{what} must be an object, not {arguments!r:.60}.")

@@ -8,9 +8,10 @@ from typing import Any
 
 from vlm_data.conversation import Call, NextWeight, Role, Turn
 from vlm_data.errors import DataError
+from vlm_data.formats.listed import MEDIA_KEYS
 from vlm_data.formats.parts import NO_AUDIO, Result, Thought, joined, read_content
 from vlm_data.formats.tools import read_calls
-from vlm_data.formats.values import as_list, is_empty, number, one_of, plain_json
+from vlm_data.formats.values import as_list, is_empty, number, one_of, plain_json, tidied
 
 MAX_TURNS = 10_000
 MAX_WEIGHTS = 256  # in one answer
@@ -19,20 +20,20 @@ _CALLING_ROLES = ("tool_call", "function_call")
 _NAMES: dict[Role, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", *_CALLING_ROLES),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "pretrain", *_CALLING_ROLES),
     "tool": ("tool", "function", "observation", "tool_response"),
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
-_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLING_ROLES}
-_WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "train", "training", "step_loss_mask")
-_MEDIA_KEYS = frozenset({"image", "images", "image_url", "video", "videos", "video_url"})
+_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if role != "tool" and name not in _CALLING_ROLES}
+_WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "train", "training", "loss_mask", "step_loss_mask")
+_MEDIA_KEYS = frozenset({*MEDIA_KEYS, "image_url", "video_url"})
 _ONLY_THINKING = re.compile(r"\s*<think>.*</think>\s*", re.DOTALL)
 
 
 def read_turns(messages: list[Any]) -> list[Turn]:
-    if len(messages) > MAX_TURNS:
-        raise DataError(f"it has {len(messages):,} turns, over the limit of {MAX_TURNS:,}.")
+    require_few_turns(len(messages))
     turns: list[Turn] = []
+    has_joins = False
     for count, message in enumerate(messages):
         if type(message) is dict and len(message) == 2:  # nearly all are a role and its text
             name, text = message.get("role") or message.get("from"), message.get("content") or message.get("value")
@@ -43,11 +44,17 @@ def read_turns(messages: list[Any]) -> list[Turn]:
         try:
             for turn in _read_message(message):
                 if turn.role == "assistant" and turns and _goes_on(turns[-1], messages[count - 1], message, turn):
-                    turn = _continued(turns.pop(), turn)
+                    turn, has_joins = _continued(turns.pop(), turn), True
                 turns.append(turn)
         except DataError as error:
             raise DataError(f"turn {count + 1}: {error.cause}") from None
+    turns = [turn._replace(parts=joined(turn.parts)) for turn in turns] if has_joins else turns
     return _results_in_order(turns) if [turn for turn in turns if turn.call_id] else turns
+
+
+def require_few_turns(count: int) -> None:
+    if count > MAX_TURNS:
+        raise DataError(f"it has {count:,} turns, over the limit of {MAX_TURNS:,}.")
 
 
 def role_name(message: Any) -> str | None:
@@ -73,6 +80,7 @@ def read_weight(fields: Mapping[str, Any], keys: Iterable[str]) -> float | None:
 def _read_message(message: Any) -> Iterator[Turn]:
     if not isinstance(message, Mapping):
         raise DataError(f"a turn must be an object, not {type(message).__name__}.")
+    message = tidied(message)
     if (role := _ROLES.get((name := role_name(message)) or "")) is None:
         raise DataError(f'the "role" or "from" is {name!r:.40}, and must be one of {", ".join(_ROLES)}.')
     content = message.get("content")
@@ -83,6 +91,7 @@ def _read_message(message: Any) -> Iterator[Turn]:
         if not is_empty(message[key]):
             raise DataError(f'"{key}" is not read on a turn. Make it a part of the content, or list it in the record.')
     weight = read_weight(message, _WEIGHT_KEYS) if len(message) > 2 else None
+    weight = 0.0 if message.get("masked") is True else weight  # torchtune's
     if weight and role != "assistant":
         raise DataError(f'only answers have a weight. To train on a {role} turn too, remove it and use train_on="all".')
     calls = read_calls(one_of(message, ("tool_calls", "function_call")))
@@ -92,6 +101,10 @@ def _read_message(message: Any) -> Iterator[Turn]:
     if name in _CALLING_ROLES:
         content, written = _before_call(content)
         calls += read_calls(written)
+
+    if role == "tool" and isinstance(content, str) and (results := _unwrapped(content)):
+        yield from (Turn("tool", [result]) for result in results)
+        return
 
     parts = []
     for piece in read_content(_as_result(content) if role == "tool" else content):
@@ -121,6 +134,14 @@ def _before_call(content: Any) -> tuple[str, Any]:
     if calls.lstrip().startswith("<tool_call>"):
         calls = [call.partition("</tool_call>")[0] for call in calls.split("<tool_call>")[1:]]  # type: ignore[assignment]
     return thinking[0] if thinking else "", calls
+
+
+def _unwrapped(content: str) -> list[str]:
+    """Results that already have the tags which a template puts around each."""
+    first, *rest = content.split("<tool_response>")
+    results = [stretch.partition("</tool_response>") for stretch in rest]
+    is_wrapped = not first.strip() and all(end and not after.strip() for _, end, after in results)
+    return [text.strip("\n") for text, _, _ in results] if is_wrapped else []
 
 
 def _as_result(content: Any) -> Any:
@@ -155,7 +176,7 @@ def _continued(first: Turn, second: Turn) -> Turn:
         raise DataError(f"one answer changes its weight more often than the limit of {MAX_WEIGHTS}.")
     return Turn(
         "assistant",
-        joined([*first.parts, *[NextWeight()] * changes, *second.parts]),
+        [*first.parts, *[NextWeight()] * changes, *second.parts],
         first.weights + second.weights * changes,
         "\n".join(filter(None, (first.reasoning, second.reasoning))),
         first.calls + second.calls,

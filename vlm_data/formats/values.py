@@ -3,14 +3,19 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from vlm_data.errors import DataError
 
 MAX_NESTING = 64
 _LONGEST_LITERAL = 1 << 20  # Python's parser takes 500 bytes for each one
+# NumPy prints a list without commas, and Python would join its strings.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(\s+(?=['"{\[]))?""")
 
 
 def tidied(record: Any) -> dict[str, Any]:
@@ -20,12 +25,25 @@ def tidied(record: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in record.items():
         name = str(key).strip().lower()
+        if type(value) is np.ndarray or type(value) is dict:
+            value = _without_arrays(value, 0)
         if value is not None and not (isinstance(value, float) and math.isnan(value)):
             if name not in fields or is_empty(fields[name]):
                 fields[name] = value
             elif not is_empty(value):
                 raise DataError(f'the record has "{name}" twice, in different case. Keep one.')
     return fields
+
+
+def _without_arrays(value: Any, depth: int) -> Any:
+    """pandas hands over a table's lists as NumPy arrays."""
+    if depth < MAX_NESTING and type(value) is dict:
+        return {key: _without_arrays(item, depth + 1) for key, item in value.items()}
+    if depth < MAX_NESTING and type(value) is np.ndarray and value.ndim == 1:
+        return (
+            [_without_arrays(item, depth + 1) for item in value.tolist()] if value.dtype == object else value.tolist()
+        )
+    return value
 
 
 def as_list(value: Any) -> list[Any]:
@@ -62,9 +80,12 @@ def structured(value: Any, what: str) -> Any:
         return json.loads(value, strict=False) if value.strip() else None
     except (ValueError, RecursionError) as error:
         try:
-            return ast.literal_eval(value[:_LONGEST_LITERAL].strip())  # it only reads literals, and runs nothing
+            literal = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), value[:_LONGEST_LITERAL].strip())
+            return ast.literal_eval(literal)  # it only reads literals, and runs nothing
         except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
             cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            if len(value) > _LONGEST_LITERAL:
+                cause = f"{cause}; Python's notation is read up to {_LONGEST_LITERAL:,} characters"
             raise DataError(f"{what} is a string that is not valid JSON ({cause}): {value!r:.60}.") from None
 
 
@@ -86,6 +107,6 @@ def number(value: Any) -> float | None:
     try:
         if isinstance(value, str):
             value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
-        return float(value) if isinstance(value, Real | str) and math.isfinite(float(value)) else None
+        return float(value) if isinstance(value, Real | str | np.bool_) and math.isfinite(float(value)) else None
     except ValueError, OverflowError:
         return None

@@ -33,7 +33,7 @@ class Record(NamedTuple):
     fields: Any
     origin: Origin
     folder: Path  # where its relative media paths start by default
-    answer: int | None = None  # the one of its trained answers that is meant, as a negative index
+    answer: tuple[int, int] | None = None  # which of its trained answers is meant, and of how many
 
 
 class Records(Protocol):
@@ -118,6 +118,8 @@ def open_records(data: Any, cache: Path) -> Records:
     """Open a path, glob or folder, a list of those, or records in memory."""
     if isinstance(data, str | os.PathLike):
         data = [data]
+    if hasattr(data, "iloc"):
+        raise TypeError('Give a DataFrame as its records: frame.to_dict("records").')
     if isinstance(data, Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(f"data must be a path, a list of paths or a list of records, not {type(data).__name__}.")
     if len(data) == 0:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +16,7 @@ from vlm_data.sources.arrow_rows import ArrowRows
 from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile
 
 _BATCH_BYTES = 4 << 20
+_MOST_PICTURES = 64
 
 
 class ArrowFile(DataFile):
@@ -69,6 +71,7 @@ class ArrowFile(DataFile):
                 while (batch := ahead.result()) is not None:
                     ahead = reader.submit(next, batches, None)
                     writer.write_batch(batch)
+                    self._check_growth(out)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -88,6 +91,11 @@ def parquet_batches(table: Any, most_rows: int = 2048, **options: Any) -> Iterat
     """Fewer rows at a time where they are pictures or books."""
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    # Those sizes count a repeated value once, so the first rows are measured too.
+    for first in islice(table.iter_batches(8, **options), 1):
+        row_bytes = max(row_bytes, first.nbytes // len(first))
+    if any(column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE" for column in table.schema):
+        most_rows = min(most_rows, _MOST_PICTURES)
     yield from table.iter_batches(min(_BATCH_BYTES // (row_bytes or 1) + 1, most_rows), **options)
 
 

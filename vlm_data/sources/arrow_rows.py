@@ -12,9 +12,6 @@ from vlm_data.sources.json_file import parse_json
 
 type Restore = Callable[[Any], Any]
 
-# A struct column has the keys of all its rows. Formats pass over nulls, but these are shown to the model as they are.
-_FREE_FORM = frozenset({"tools", "functions", "arguments", "input"})
-
 
 class ArrowRows:
     def __init__(self, batches: Iterable[Any], schema: Any) -> None:
@@ -42,7 +39,10 @@ def _restorer(kind: Any, drop_nulls: bool) -> Restore | None:
     if getattr(kind, "extension_name", None) == "arrow.json":
         return parse_json
     if pyarrow.types.is_struct(kind):
-        inner = {field.name: _restorer(field.type, drop_nulls or field.name in _FREE_FORM) for field in kind}
+        # A struct has the keys of all its rows. Formats pass over nulls, but what lies beside a tool's or a call's
+        # "name" is shown to the model as it is.
+        is_named = kind.get_field_index("name") >= 0
+        inner = {field.name: _restorer(field.type, drop_nulls or is_named) for field in kind}
         if drop_nulls or any(inner.values()):
             return lambda row: {key: _apply(inner[key], value) for key, value in row.items() if value is not None}
     elif (

@@ -3,6 +3,7 @@
 import csv
 import re
 from array import array
+from collections import Counter
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from vlm_data.errors import DataError
 from vlm_data.sources.data_file import MAX_RECORD_BYTES
 from vlm_data.sources.text_file import NOT_UTF8, Content, Offsets, TextFile, count_lines, line_spans
 
-_HEADER = re.compile(rb"(?:sep=.\r?\n)?(?:[\s,;]*[\r\n])?([^\r\n]{0,65536})")  # Excel's hint and empty rows come first
+_HEADER = re.compile(rb"(?:sep=.\r?\n)?(?:[\s,;]*[\r\n])?([^\r\n]{0,65537})")  # Excel's hint and empty rows come first
 _QUOTES = re.compile(b'"*')
 
 
@@ -27,8 +28,10 @@ class CsvFile(TextFile):
             header[1].count(f"{self._delimiter} ".encode()) == header[1].count(self._delimiter.encode()) > 0
         )
         try:
+            if len(header[1]) > 65536:
+                raise DataError("the header is over the limit of 65,536 bytes.")
             self._columns = [name.strip() for name in self._cells(header[1])]
-            if twice := [name for name in self._columns if name and self._columns.count(name) > 1]:
+            if twice := [name for name, count in Counter(self._columns).items() if name and count > 1]:
                 raise DataError(f"the header names the column {twice[0]!r:.60} twice.")
         except DataError as error:
             raise DataError(f"{self.name}:{1 + count_lines(data, 0, header.start(1))}: {error}") from None

@@ -17,6 +17,7 @@ from vlm_data.fingerprint import digest_of
 
 MAX_RECORD_BYTES = 256 << 20
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes."
+MAX_GROWTH, ALWAYS_UNPACKED = 500, 1 << 30  # real data grows 3 to 30 times
 
 _WORTH_CACHING = 8 << 20  # bytes. A smaller file is scanned in milliseconds.
 _CACHE_LAYOUT = 1
@@ -30,7 +31,8 @@ class DataFile(ABC):
         self._cache = cache and cache / "files" / digest_of([self._path])
         status = self._path.stat()
         self._size, self._stamp = status.st_size, (status.st_size, status.st_mtime_ns)
-        self._version = digest_of([_CACHE_LAYOUT, self._stamp, status.st_ctime_ns, status.st_ino])
+        # A copy may keep size and time. The rest changes with a mere chmod too, while a job still reads the file.
+        self._version = digest_of([_CACHE_LAYOUT, self._stamp]), digest_of([status.st_ctime_ns, status.st_ino])
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,13 +58,19 @@ class DataFile(ABC):
         if (status.st_size, status.st_mtime_ns) != self._stamp:
             raise DataError("the file changed after the dataset was opened. Open it again.", origin)
 
+    def _check_growth(self, unpacked: BinaryIO) -> None:
+        if unpacked.tell() > max(MAX_GROWTH * self._size, ALWAYS_UNPACKED):
+            raise DataError(
+                f"{self.name}: it unpacks to over {MAX_GROWTH} times its size. If that is right, save it uncompressed."
+            )
+
     def _kept(self, kind: str, write: Callable[[BinaryIO], object]) -> Path:
         """What was kept of the file's earlier versions goes."""
         assert self._cache is not None
         for old in self._cache.glob("*.*"):
-            if self._version not in old.name:
+            if self._version[0] not in old.name:
                 old.unlink(missing_ok=True)
-        return made_once(self._cache / f"{self._version}.{kind}", write)
+        return made_once(self._cache / f"{'-'.join(self._version)}.{kind}", write)
 
     def _kept_if_possible(self, kind: str, write: Callable[[BinaryIO], object], size: int) -> Path | None:
         """For what only saves time, so that a read-only cache stops nobody."""

@@ -24,7 +24,6 @@ type Span = tuple[int, int, int]  # offset, size, line
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
 BLOCK = 1 << 18
-MAX_GROWTH, ALWAYS_UNPACKED = 500, 1 << 30  # real data grows 3 to 30 times
 
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
@@ -81,16 +80,15 @@ class TextFile(DataFile):
     def _parse(self, record: bytes) -> Any: ...
 
     def _unpack(self, out: BinaryIO) -> None:
-        limit = max(MAX_GROWTH * self._size, ALWAYS_UNPACKED)
         with pyarrow.CompressedInputStream(str(self._path), CODECS[self._path.suffix.lower()]) as stream:
-            while out.tell() <= limit:
+            while True:
                 try:
                     block = stream.read_buffer(4 * BLOCK)
                 except OSError as error:
                     raise DataError(f"{self.name}: the file cannot be unpacked: {error}.") from None
                 if not out.write(block):
                     return
-        raise DataError(f"{self.name}: it unpacks to over {MAX_GROWTH} times its size. If that is right, unpack it.")
+                self._check_growth(out)
 
 
 def line_spans(

@@ -1,16 +1,13 @@
-"""Other trainers' lists of datasets, as a `Mixture`: InternVL's meta file and LLaMA-Factory's `dataset_info.json`."""
+"""LLaMA-Factory's `dataset_info.json`."""
 
-import io
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from PIL import Image
 
+from vlm_data.catalogs.entries import read_entries, reading_entry
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
 from vlm_data.files import PathLike
@@ -18,8 +15,6 @@ from vlm_data.formats.values import as_list, structured, tidied
 from vlm_data.mixture import Mixture
 from vlm_data.preference import PreferenceDataset
 from vlm_data.processor import Processor
-from vlm_data.sources.json_file import JsonFile
-from vlm_data.transforms.internvl import InternVLTiling
 
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}  # a column's name there, and ours
 _MEDIA = {name: name for name in ("images", "videos", "audios")}
@@ -30,14 +25,6 @@ _ROLES = {
     "function": "function_call",
     "system": "system",
 }
-
-
-class _MetaEntry(msgspec.Struct):
-    annotation: str
-    root: str | None = None
-    repeat_time: float = 1
-    max_dynamic_patch: int | None = None
-    data_augment: bool = False
 
 
 class _InfoEntry(msgspec.Struct):
@@ -53,31 +40,6 @@ class _InfoEntry(msgspec.Struct):
     tags: dict[str, str | None] = {}
 
 
-def from_internvl_meta(path: PathLike, processor: Processor, *, pairs: bool = False, **options: Any) -> Mixture:
-    """Each entry's `annotation`, with its `root`, `repeat_time`, `max_dynamic_patch` and `data_augment`.
-
-    Args:
-        pairs: the data is for MPO, so each source is a `PreferenceDataset`.
-        options: for each dataset. Relative paths start at the meta file's folder, or else at the working directory.
-    """
-    path, sources, counts = Path(path).expanduser(), {}, {}
-    for name, given in _read(path).items():
-        with _entry(path, name):
-            entry = msgspec.convert(tidied(given), _MetaEntry, strict=False)
-            if not 0 <= entry.repeat_time <= 1e6:
-                raise DataError(f'"repeat_time" must be from 0 to a million, not {entry.repeat_time}.')
-            own = processor
-            if entry.max_dynamic_patch and isinstance(tiling := processor.transform, InternVLTiling) and tiling.dynamic:
-                least = min(tiling.min_tiles, entry.max_dynamic_patch)
-                own = processor.with_settings(min_tiles=least, max_tiles=entry.max_dynamic_patch)
-            settings = {"augment": _recompressed if entry.data_augment else None}
-            settings |= {"media_root": _beside(path, entry.root) if entry.root else None, **options}  # type: ignore[dict-item]
-            kind = PreferenceDataset if pairs else ConversationDataset
-            sources[name] = kind(_beside(path, entry.annotation), own, **settings)  # type: ignore[arg-type]
-            counts[name] = max(int(len(sources[name]) * entry.repeat_time), entry.repeat_time > 0)
-    return Mixture(sources, counts, epoch_size=sum(counts.values()))
-
-
 def from_dataset_info(path: PathLike, names: str | Sequence[str], processor: Processor, **options: Any) -> Mixture:
     """The named entries, with their `columns`, `tags`, `ranking` and `num_samples`.
 
@@ -88,9 +50,9 @@ def from_dataset_info(path: PathLike, names: str | Sequence[str], processor: Pro
     """
     path = Path(path).expanduser()
     path = path / "dataset_info.json" if path.is_dir() else path
-    entries, sources, counts = _read(path), {}, {}
+    entries, sources, counts = read_entries(path), {}, {}
     for name in map(str.strip, names.split(",") if isinstance(names, str) else names):
-        with _entry(path, name):
+        with reading_entry(path, name):
             if name not in entries or name in sources:
                 raise DataError(
                     "it is named twice." if name in sources else f"there is none. It has {list(entries)!r:.300}."
@@ -156,30 +118,3 @@ def _data_of(entry: _InfoEntry, folder: Path) -> Any:
     if entry.file_name.endswith(".txt"):
         raise DataError("it is plain text. Open that with TokenDataset.from_files.")
     return folder / entry.file_name.replace("\\", "/")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise DataError(f"{path}: no such file.")
-    if len(file := JsonFile(path, None)) != 1 or not isinstance(entries := file.read(0)[0], dict):
-        raise DataError(f"{path}: it must be one JSON object, with an entry for each dataset.")
-    return entries
-
-
-@contextmanager
-def _entry(path: Path, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (DataError, msgspec.ValidationError) as error:
-        raise DataError(f"{path}, entry {name!r}: {error}") from None
-
-
-def _beside(meta: Path, name: str) -> Path:
-    path = Path(name.replace("\\", "/")).expanduser()
-    return path if path.exists() and not (meta.parent / path).exists() else meta.parent / path
-
-
-def _recompressed(image: Image.Image) -> Image.Image:
-    """InternVL's augmentation."""
-    image.save(file := io.BytesIO(), "JPEG", quality=random.randint(75, 100))
-    return Image.open(file)

@@ -1,0 +1,1 @@
+"""Other trainers' lists of datasets, each as a `Mixture`."""

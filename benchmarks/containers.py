@@ -31,7 +31,7 @@ from vlm_data.demo import demo_model
 
 BUILDERS = {"jsonl": "json", "json": "json", "jsonl.gz": "json", "jsonl.zst": "json", "csv": "csv"}
 BUILDERS |= {"parquet": "parquet", "arrow": "arrow"}
-PHOTOS = 2000
+PHOTOS = 1000
 
 
 def conversations(count: int, photos: bool = False) -> Iterator[dict[str, Any]]:
@@ -117,12 +117,12 @@ def loading(folder: Path, count: int, kinds: list[str], repeats: int, photos: bo
     opened = {name: vd.ConversationDataset(one, processor, cache_dir=folder / "cache") for name, one in data.items()}
     subprocess.run(["sync"], check=True)
     rates: dict[str, list[float]] = {name: [] for name in data}
-    for seed in range(3 * repeats):
-        for name, dataset in opened.items():
+    for seed in range(repeats * (2 if photos else 8)):
+        for name, dataset in random.Random(seed).sample(list(opened.items()), len(opened)):
             batches = iter(vd.Loader(dataset, batch_size=8, num_workers=2, seed=seed))
             next(batches)
             start = time.perf_counter()
-            samples = sum(len(batch.origins) for batch in islice(batches, 2500))
+            samples = sum(len(batch.origins) for batch in islice(batches, 1000))
             rates[name].append(samples / (time.perf_counter() - start))
             del batches
     shares = {

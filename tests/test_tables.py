@@ -80,6 +80,12 @@ def test_a_broken_or_changed_table_is_named(tmp_path, name):
         records_of(path)
 
 
+def test_a_map_is_an_object(tmp_path):
+    column = pyarrow.array([[[("city", "Oslo")]]], pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string())))
+    pyarrow.parquet.write_table(pyarrow.table({"calls": column}), tmp_path / "a.parquet")
+    assert read_all(tmp_path / "a.parquet") == [{"calls": [{"city": "Oslo"}]}]
+
+
 def test_a_row_over_the_limit_is_not_read(tmp_path, monkeypatch):
     monkeypatch.setattr(arrow_file, "MAX_RECORD_BYTES", 5000)
     WRITERS["a.arrow"](tmp_path / "a.arrow")

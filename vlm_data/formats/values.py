@@ -13,6 +13,7 @@ import numpy as np
 from vlm_data.errors import DataError
 
 MAX_NESTING = 64
+_decode_json = json.JSONDecoder(strict=False).decode  # people leave real line breaks in strings
 _LONGEST_LITERAL = 1 << 20  # Python's parser takes 500 bytes for each one
 # NumPy prints a list without commas, and Python would join its strings.
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(\s+(?=['"{\[]))?""")
@@ -77,7 +78,7 @@ def structured(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value, strict=False) if value.strip() else None
+        return _decode_json(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         try:
             literal = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), value[:_LONGEST_LITERAL].strip())

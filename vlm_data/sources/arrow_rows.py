@@ -18,6 +18,7 @@ class ArrowRows:
         self.batches = [batch.to_struct_array() for batch in batches]
         self._firsts = [0, *accumulate(map(len, self.batches))]
         self._restore = _restorer(pyarrow.struct(schema), False)
+        self._maps = "strict" if "map<" in str(pyarrow.struct(schema)) else None  # which is half as fast
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -28,7 +29,7 @@ class ArrowRows:
 
     def record(self, row: Any) -> Any:
         try:
-            (fields,) = row.to_pylist(maps_as_pydicts="strict")
+            (fields,) = row.to_pylist(maps_as_pydicts=self._maps)
         except (pyarrow.ArrowException, ValueError, KeyError, OverflowError) as error:
             raise DataError(f"the row cannot be read: {error}") from None
         return fields if self._restore is None else self._restore(fields)

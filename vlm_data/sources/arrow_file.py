@@ -1,5 +1,7 @@
 """Arrow and Parquet. Plain Arrow is mapped where it lies. The rest is written once as plain Arrow into the cache."""
 
+import os
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -60,18 +62,21 @@ class ArrowFile(DataFile):
         return all(0 <= buffer.address - content.address < content.size for buffer in buffers)
 
     def _rewrite(self, out: BinaryIO) -> None:
+        is_large = self._size > _BATCH_BYTES  # or threads take longer to start than they save
         with pyarrow.OSFile(str(self._path)) as file:
             if file.read(4) == b"PAR1":
                 table = open_parquet(file)
-                schema, batches = table.schema_arrow, parquet_batches(table)
+                schema, batches = table.schema_arrow, parquet_batches(table, use_threads=is_large)
             else:
                 schema, batches = _open(_mapped(self._path))
-            with pyarrow.ipc.new_stream(out, schema) as writer, ThreadPoolExecutor(1) as reader:
-                ahead = reader.submit(next, batches, None)  # decoded while the one before it is written
-                while (batch := ahead.result()) is not None:
-                    ahead = reader.submit(next, batches, None)
+            with pyarrow.ipc.new_stream(out, schema) as writer:
+                synced = 0
+                for batch in _read_ahead(batches) if is_large else batches:
                     writer.write_batch(batch)
                     self._check_growth(out)
+                    if out.tell() > synced + 4 * _BATCH_BYTES:  # while more is decoded, and not all at the end
+                        os.fsync(out.fileno())
+                        synced = out.tell()
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -87,7 +92,7 @@ def open_parquet(file: Any) -> Any:
     return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
-def parquet_batches(table: Any, most_rows: int = 2048, **options: Any) -> Iterator[Any]:
+def parquet_batches(table: Any, most_rows: int = 4096, **options: Any) -> Iterator[Any]:
     """Fewer rows at a time where they are pictures or books."""
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
@@ -97,6 +102,14 @@ def parquet_batches(table: Any, most_rows: int = 2048, **options: Any) -> Iterat
     if any(column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE" for column in table.schema):
         most_rows = min(most_rows, _MOST_PICTURES)
     yield from table.iter_batches(min(_BATCH_BYTES // (row_bytes or 1) + 1, most_rows), **options)
+
+
+def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(reader.submit(next, batches, None) for _ in range(8))
+        while (batch := ahead.popleft().result()) is not None:
+            ahead.append(reader.submit(next, batches, None))
+            yield batch
 
 
 def _mapped(path: Path) -> Any:

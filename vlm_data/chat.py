@@ -96,7 +96,8 @@ class ChatEncoder:
             ids += answer_ids
             endings.append(len(ids))
             done = number + 1
-        ids += self._encode_after(done, end.join(pieces[done:]))
+        rest = end.join(pieces[done:])
+        ids += self._closing_ids if done and rest == self._template.closing else self._encode_after(done, rest)
         spans, weights = [stretch[:2] for stretch in stretches], [stretch for stretch in stretches if stretch[2] != 1]
         if self._chatml:
             spans = with_turn_marks(ids, spans, self._tokenizer.added_ids)

@@ -73,6 +73,26 @@ def test_the_command_builds_a_table_that_loaders_use(demo, tiny, tmp_path, reads
     assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file()] == tables_in(tmp_path / "cache")
 
 
+@pytest.mark.parametrize(
+    ("flags", "kind", "options"),
+    [
+        (["--preference"], vd.PreferenceDataset, {}),
+        (
+            ["--split-turns", "--loss-weighting=sqrt"],
+            vd.ConversationDataset,
+            {"split_turns": True, "loss_weighting": "sqrt"},
+        ),
+    ],
+)
+def test_the_command_builds_the_table_of_pairs_or_split_turns(demo, tiny, tmp_path, flags, kind, options):
+    record = {"messages": chat("Q", "A", "Q", "B"), "rejected_response": None if options else "C"}
+    data = write_jsonl(tmp_path / "a.jsonl", [record] * 3)
+    assert CliRunner().invoke(app, ["index", str(data), "--model", str(demo / "model"), *flags]).exit_code == 0
+    dataset = kind(data, tiny, **options)
+    assert costs_of(dataset)["tokens"].tolist() == [sum(map(len, sample.sides)) for sample in dataset]
+    assert len(tables_in(tmp_path / "cache")) == 1
+
+
 def test_the_command_reports_bad_data_without_a_traceback(demo, pictures):
     (pictures.parent / "3.png").unlink()
     result = CliRunner().invoke(app, arguments := ["index", str(pictures), "--model", str(demo / "model")])

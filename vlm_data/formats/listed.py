@@ -55,7 +55,7 @@ def refuse_unread(record: Mapping[str, Any], media: list[MediaPart], texts: froz
     for key in (*_VIDEO_OPTIONS, "clip") if media else ():
         option = key.replace("clip", "video_start")
         if not is_empty(record.get(key)) and any(part.kind == "video" and option not in part.options for part in media):
-            raise DataError(f'"{key}" is read only for the videos in "videos". Put the times in the part.')
+            raise DataError(f'"{key}" is read only for the videos in "videos". Put it in the part, as "{option}".')
     for key, value in () if media else record.items():
         if key not in texts and not is_empty(value):
             kind = _kind_of(value) or (_MEDIA_LIKE_KEY.fullmatch(key) and ("video" if "video" in key else "image"))

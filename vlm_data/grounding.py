@@ -24,11 +24,8 @@ class Notation(NamedTuple):
     ref: str = "{}"
     box: str = "[{}, {}, {}, {}]"
     point: str = "[{}, {}]"
-    seam: tuple[str, str, str] = (
-        "",
-        "",
-        ", ",
-    )  # where boxes follow each other: the end and start that go, and what comes
+    # Where one box follows another: the first one's end and the second one's start, which go, and what comes between.
+    seam: tuple[str, str, str] = ("", "", ", ")
 
 
 class Canvas(NamedTuple):

@@ -11,6 +11,7 @@ from PIL import Image
 
 from vlm_data.conversation import Kind, MediaPart
 from vlm_data.errors import DataError
+from vlm_data.formats.values import first_given
 from vlm_data.media.video.frame_list import STILL_NAME
 
 LISTED = ""  # the source of a bare {"type": "image"}, which the record's list will fill
@@ -117,4 +118,4 @@ def _source_in(fields: Mapping[str, Any], kind: Kind) -> Any:
     if fields.get("type") == "base64":  # Anthropic's
         return f"data:;base64,{fields.get('data')}"
     keys = (kind, f"{kind}_url", "bytes", "url", "path", "value", "frames", "source")
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+    return first_given(fields, keys)

@@ -8,7 +8,7 @@ from vlm_data.errors import DataError
 from vlm_data.formats.boxes import read_box
 from vlm_data.formats.media import read_media
 from vlm_data.formats.tools import read_calls
-from vlm_data.formats.values import as_list, is_empty
+from vlm_data.formats.values import as_list, first_given, is_empty
 
 NO_AUDIO = "it has audio, which these models cannot take."
 
@@ -80,20 +80,18 @@ def _read_part(part: Any) -> Iterable[Piece]:
         case "ref":
             return [Ref(_text(part, "ref"))]
         case "box" | "bbox" | "point":
-            box = read_box(_first(part, (kind, "box", "bbox", "value")), part.get("image_id"))
+            box = read_box(first_given(part, (kind, "box", "bbox", "value")), part.get("image_id"))
             return [box] if is_empty(part.get("label")) else [Ref(_text(part, "label")), box]
         case "tool_call" | "tool_use":
-            return read_calls(_first(part, (kind, "value")) or part)
+            return read_calls(first_given(part, (kind, "value")) or part)
         case "tool_result":
             return [Result(part.get("content") or "", part.get("tool_use_id"))]
     raise DataError(f"a part of type {kind!r:.40} is not supported; use {_TYPES}.")
 
 
-def _first(part: Mapping[str, Any], keys: Iterable[str]) -> Any:
-    return next((part[key] for key in keys if part.get(key) is not None), None)
-
-
 def _text(part: Mapping[str, Any], key: str) -> str:
-    if not isinstance(text := part.get(key), str) and not isinstance(text := _first(part, (key, "text", "value")), str):
+    if not isinstance(text := part.get(key), str) and not isinstance(
+        text := first_given(part, (key, "text", "value")), str
+    ):
         raise DataError(f'the "{key}" of a part must be a string, not {text!r:.40}.')
     return text

@@ -5,20 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlm_data.errors import DataError
-from vlm_data.formats.turns import require_few_turns, role_name, role_of
+from vlm_data.formats.listed import MEDIA_KEYS
+from vlm_data.formats.turns import REASONING_KEYS, require_few_turns, role_name, role_of
 from vlm_data.formats.values import as_list, is_empty, one_of, structured
 
 type Messages = list[Any]
 
 _QUESTIONS = ("query", "prompt", "question", "problem", "input")
-_ANSWERS = ("output", "response", "completion", "answer", "solution")
+_REPLIES = ("output", "response", "completion")
+_ANSWERS = (*_REPLIES, "answer", "solution")
 _CHOSEN = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
 _REJECTED = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
 _PAIR_KEYS = frozenset({*_CHOSEN, *_REJECTED, "rejected_images", "rejected_videos"})
 _PROMPT_NOTES = ("context", "choices", "options", "hint", "passage", "b")  # a question is not whole without them
 TEXT_KEYS = _PAIR_KEYS | {*_QUESTIONS, *_ANSWERS, "messages", "conversations", "instruction", "text", "system", "tools"}
 # An answer alone is a document. Beside any other field, that may be its question.
-_CAPTION_KEYS = frozenset({*_ANSWERS, "id", "file_name", "image", "images", "video", "videos", "width", "height"})
+_CAPTION_KEYS = frozenset({*_ANSWERS, *MEDIA_KEYS, "id", "file_name", "width", "height"})
 _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("input", "output"))
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _WRITTEN_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""", re.IGNORECASE)
@@ -33,7 +35,7 @@ def find_messages(record: Mapping[str, Any]) -> tuple[Messages, Messages | None]
         return _pair(record, listed)
     if listed is not None:
         # An "answer" or "solution" beside them is the key that a reward is checked against.
-        if len(record) > 1 and listed and role_of(listed[-1]) != "assistant" and one_of(record, _ANSWERS[:3]):
+        if len(record) > 1 and listed and role_of(listed[-1]) != "assistant" and one_of(record, _REPLIES):
             return listed + (_answer(record) or []), None
         return listed, None
     prompt, answer = _prompt(record), _answer(record)
@@ -108,7 +110,7 @@ def _answer(record: Mapping[str, Any]) -> Messages | None:
     if answer is None and not any(record.get(key) == "" for key in _ANSWERS if isinstance(record.get(key), str)):
         return None
     *earlier, last = _as_messages("" if answer is None else answer, "assistant", "completion" in record)
-    if reasoning := one_of(record, ("reasoning_content", "reasoning", "thinking")):
+    if reasoning := one_of(record, REASONING_KEYS):
         last = {**last, "reasoning_content": reasoning}
     return [*earlier, last]
 

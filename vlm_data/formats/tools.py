@@ -5,9 +5,7 @@ from typing import Any
 
 from vlm_data.conversation import Call, Turn
 from vlm_data.errors import DataError
-from vlm_data.formats.values import as_list, is_empty, plain_json, structured
-
-_ARGUMENTS = ("arguments", "input", "parameters", "args")
+from vlm_data.formats.values import as_list, first_given, is_empty, plain_json, structured
 
 
 def read_tools(value: Any) -> tuple[dict[str, Any], ...]:
@@ -40,7 +38,7 @@ def _read_call(call: Any) -> Call:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name:
         raise DataError(f'a tool call must be an object with a "name", not {call!r:.60}.')
-    given = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
+    given = first_given(function, ("arguments", "input", "parameters", "args"))
     arguments = structured(given, what := f'"arguments" of the call to {name:.40}')
     if not is_empty(arguments) and not isinstance(arguments, Mapping):
         raise DataError(f"{what} must be an object, not {arguments!r:.60}.")

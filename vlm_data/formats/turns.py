@@ -11,10 +11,11 @@ from vlm_data.errors import DataError
 from vlm_data.formats.listed import MEDIA_KEYS
 from vlm_data.formats.parts import NO_AUDIO, Result, Thought, joined, read_content
 from vlm_data.formats.tools import read_calls
-from vlm_data.formats.values import as_list, is_empty, number, one_of, plain_json, tidied
+from vlm_data.formats.values import as_list, first_given, is_empty, number, one_of, plain_json, tidied
 
 MAX_TURNS = 10_000
 MAX_WEIGHTS = 256  # in one answer
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _CALLING_ROLES = ("tool_call", "function_call")
 _NAMES: dict[Role, tuple[str, ...]] = {
@@ -83,19 +84,18 @@ def _read_message(message: Any) -> Iterator[Turn]:
     message = tidied(message)
     if (role := _ROLES.get((name := role_name(message)) or "")) is None:
         raise DataError(f'the "role" or "from" is {name!r:.40}, and must be one of {", ".join(_ROLES)}.')
-    content = message.get("content")
-    content = message.get("value") if content is None else content
+    content = first_given(message, ("content", "value"))
     if message.get("audio") or message.get("audios"):
         raise DataError(NO_AUDIO)
     for key in _MEDIA_KEYS.intersection(message):
         if not is_empty(message[key]):
             raise DataError(f'"{key}" is not read on a turn. Make it a part of the content, or list it in the record.')
-    weight = read_weight(message, _WEIGHT_KEYS) if len(message) > 2 else None
+    weight = read_weight(message, _WEIGHT_KEYS)
     weight = 0.0 if message.get("masked") is True else weight  # torchtune's
     if weight and role != "assistant":
         raise DataError(f'only answers have a weight. To train on a {role} turn too, remove it and use train_on="all".')
     calls = read_calls(one_of(message, ("tool_calls", "function_call")))
-    thoughts = as_list(one_of(message, ("reasoning_content", "reasoning", "thinking")))
+    thoughts = as_list(one_of(message, REASONING_KEYS))
     if content is None and not calls and not thoughts:
         raise DataError('it has no "content" or "value".')
     if name in _CALLING_ROLES:

@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -60,6 +60,10 @@ def is_empty(value: Any) -> bool:
 def same_names(first: list[Any], second: list[Any]) -> bool:
     """Whether two lists name the same files. Media in memory are not compared."""
     return all(isinstance(source, str) for source in (*first, *second)) and first == second
+
+
+def first_given(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
 def one_of(record: Mapping[str, Any], names: Sequence[str]) -> Any:

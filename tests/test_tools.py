@@ -80,12 +80,18 @@ def hermes():
     return [CALLING, {"from": "tool", "value": results}], TOOLS
 
 
+def wrapped_and_out_of_order():
+    (calling, *_), tools = openai()
+    wrapped = [turn("tool", f"<tool_response>\n{result['content']}\n</tool_response>") for result in RESULTS]
+    return [calling, {**wrapped[1], "tool_call_id": "b"}, {**wrapped[0], "tool_call_id": "a"}], tools
+
+
 def test_schemas_that_the_system_turn_has_are_not_written_again(tiny):
     system = turn("system", f"Use these: <tools>{TOOLS}</tools>")
     assert text_of(tiny, sample(tiny, [system, QUESTION, ANSWER]).input_ids).count("café") == 1
 
 
-@pytest.mark.parametrize("spelling", [openai, anthropic, swift, llama_factory, hermes])
+@pytest.mark.parametrize("spelling", [openai, anthropic, swift, llama_factory, hermes, wrapped_and_out_of_order])
 def test_every_spelling_gives_the_same_sample(tiny, spelling):
     middle, tools = spelling()
     given, expected = sample(tiny, [SYSTEM, QUESTION, *middle, ANSWER], tools), sample(tiny, MESSAGES)

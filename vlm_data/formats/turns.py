@@ -103,7 +103,8 @@ def _read_message(message: Any) -> Iterator[Turn]:
         calls += read_calls(written)
 
     if role == "tool" and isinstance(content, str) and (results := _unwrapped(content)):
-        yield from (Turn("tool", [result]) for result in results)
+        for result in results:
+            yield from _read_result(Result(result, message.get("tool_call_id")))
         return
 
     parts = []

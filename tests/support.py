@@ -3,6 +3,7 @@ import json
 import os
 import random
 import shutil
+import tarfile
 from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
@@ -16,8 +17,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoProcessor
 
 import vlm_data as vd
-from vlm_data.files import cache_folder
-from vlm_data.sources import open_records
+from vlm_data.files import Storage, cache_folder
+from vlm_data.opening import open_records
 
 QWEN_VL = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
 HF_VISION = [*QWEN_VL, "internvl3-hf"]
@@ -108,7 +109,7 @@ def trained(processor, sample):
 
 
 def records_of(data):
-    return open_records(data, cache_folder(None))
+    return open_records(data, Storage(cache_folder(None)))
 
 
 def read_all(data):
@@ -169,3 +170,21 @@ def assert_same_batch(first, second):
             torch.testing.assert_close(value, second[key], rtol=0, atol=0, msg=key)
         else:
             assert value == second[key], key
+
+
+def assert_same_batches(first, second):
+    """One at a time, since a batch's buffers are used again."""
+    for one, other in zip(first, second, strict=True):
+        assert_same_batch(one, other)
+
+
+def write_tar(path, members):
+    """`members` are names with bytes, text or JSON, as a dict or a list of pairs."""
+    with tarfile.open(path, "w") as tar:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            content = json.dumps(content) if isinstance(content, dict | list) else content
+            content = content.encode() if isinstance(content, str) else content
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            tar.addfile(header, io.BytesIO(content))
+    return path

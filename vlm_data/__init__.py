@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vlm_data.collate import Collator as Collator
     from vlm_data.datasets import ConversationDataset as ConversationDataset
     from vlm_data.errors import DataError as DataError
+    from vlm_data.errors import StorageError as StorageError
     from vlm_data.loader import Loader as Loader
     from vlm_data.loss import batch_loss as batch_loss
     from vlm_data.loss import preference_logprobs as preference_logprobs
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from vlm_data.preference import PreferenceDataset as PreferenceDataset
     from vlm_data.processor import Processor as Processor
     from vlm_data.sample import Sample as Sample
+    from vlm_data.sharding import write_shards as write_shards
+    from vlm_data.stream import StreamLoader as StreamLoader
     from vlm_data.text.dataset import TokenDataset as TokenDataset
     from vlm_data.transforms.internvl import InternVLTiling as InternVLTiling
     from vlm_data.transforms.qwen import Qwen3Patchify as Qwen3Patchify
@@ -48,6 +51,8 @@ _MODULES = {
     "Qwen3Patchify": "transforms.qwen",
     "QwenPatchify": "transforms.qwen",
     "Sample": "sample",
+    "StorageError": "errors",
+    "StreamLoader": "stream",
     "TokenDataset": "text.dataset",
     "batch_loss": "loss",
     "calibration_set": "calibration",
@@ -55,6 +60,7 @@ _MODULES = {
     "from_internvl_meta": "catalogs.internvl",
     "preference_logprobs": "loss",
     "token_losses": "loss",
+    "write_shards": "sharding",
 }
 __all__ = list(_MODULES)
 

@@ -11,6 +11,12 @@ import typer
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+Data = Annotated[list[str], typer.Argument(help="The files, globs, folders or URLs of one dataset.")]
+MediaRoot = Annotated[str | None, typer.Option(help="Where media paths start. Default: the data's folder.")]
+OnError = Annotated[str, typer.Option(help='"raise" at a bad record, or "skip" and log it.')]
+ErrorBudget = Annotated[float, typer.Option(help="The share of records that may be skipped.")]
+WorkerCount = Annotated[int | None, typer.Option(min=0, help="Default: this process's share of the cores.")]
+
 
 @app.callback()
 def main() -> None:
@@ -19,11 +25,9 @@ def main() -> None:
 
 @app.command()
 def index(
-    data: Annotated[list[str], typer.Argument(help="The files, globs or folders of one dataset.")],
+    data: Data,
     model: Annotated[str, typer.Option(help="A hub id or a checkpoint folder.")],
-    media_root: Annotated[
-        Path | None, typer.Option(help="Where media paths start. Default: the data's folder.")
-    ] = None,
+    media_root: MediaRoot = None,
     min_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
     max_pixels: Annotated[int | None, typer.Option(help="As in training (Qwen).")] = None,
     min_tiles: Annotated[int | None, typer.Option(help="As in training (InternVL).")] = None,
@@ -39,10 +43,10 @@ def index(
     loss_weighting: Annotated[str | None, typer.Option(help='As in training: "token", "sample" or "sqrt".')] = None,
     preference: Annotated[bool, typer.Option("--preference", help="It is for a PreferenceDataset.")] = False,
     unpaired: Annotated[bool, typer.Option("--unpaired", help="It is for a PreferenceDataset with that.")] = False,
-    on_error: Annotated[str, typer.Option(help='"raise" at a bad record, or "skip" and log it.')] = "raise",
-    error_budget: Annotated[float, typer.Option(help="The share of records that may be skipped.")] = 0.01,
+    on_error: OnError = "raise",
+    error_budget: ErrorBudget = 0.01,
     cache_dir: Annotated[Path | None, typer.Option(help="Where tables are kept. Default: the user's cache.")] = None,
-    workers: Annotated[int | None, typer.Option(min=0, help="Default: this process's share of the cores.")] = None,
+    workers: WorkerCount = None,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Measure anew, after media files have changed.")] = False,
 ) -> None:
     """Build a dataset's cost table before training. Commands that share a cache share the work."""
@@ -69,6 +73,34 @@ def index(
         f"{len(costs):,} records, {(costs['tokens'] == 0).sum():,} bad: {tokens:,} tokens, {supervised:,} supervised, "
         f"{patches:,} patches. The table is in {dataset.cache_dir}."
     )
+
+
+@app.command()
+def shard(
+    data: Data,
+    out: Annotated[str, typer.Argument(help="A new folder, or one whose writing is to go on.")],
+    media_root: MediaRoot = None,
+    shard_size: Annotated[float, typer.Option(min=0.001, help="About how many MB a shard has.")] = 256,
+    records_per_shard: Annotated[int | None, typer.Option(min=1, help="Instead of a size.")] = None,
+    on_error: OnError = "raise",
+    error_budget: ErrorBudget = 0.01,
+    cache_dir: Annotated[Path | None, typer.Option(help="Default: the user's cache.")] = None,
+    workers: WorkerCount = None,
+) -> None:
+    """Write a dataset as WebDataset shards. Under torchrun the ranks share the work. Run it again to go on."""
+    from vlm_data.sharding import write_shards
+
+    options: dict[str, Any] = {"on_error": on_error, "error_budget": error_budget, "cache_dir": cache_dir}
+    options |= {"shard_size": int(shard_size * 1e6), "records_per_shard": records_per_shard}
+    with _plain_errors():
+        written = write_shards(data, out, media_root=media_root, num_workers=workers, **options)
+    if written.pending:
+        typer.echo(f"This rank's shards are in {out}. Other ranks have {written.pending:,} to go.")
+    else:
+        typer.echo(
+            f"{written.records:,} records, {written.skipped:,} skipped: {written.shards:,} shards of "
+            f"{written.size / 1e6:,.1f} MB in all are in {out}."
+        )
 
 
 @app.command()

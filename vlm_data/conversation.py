@@ -1,8 +1,8 @@
 """The one form that every record takes. Nothing after it knows the record's format."""
 
 import os
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 # A "document" is text to learn whole, with no chat around it. It is its conversation's only turn.
@@ -27,12 +27,12 @@ class MediaPart:
         return hash(self._key())
 
     def _key(self) -> Hashable:
-        return self.kind, _identity(self.source), frozenset(self.options.items())
+        return self.kind, identity_of(self.source), frozenset(self.options.items())
 
 
-def _identity(source: Any) -> Any:
+def identity_of(source: Any) -> Any:
     if isinstance(source, list):
-        return tuple(map(_identity, source))
+        return tuple(map(identity_of, source))
     return source if isinstance(source, str | bytes | os.PathLike) else id(source)
 
 
@@ -92,6 +92,17 @@ class Conversation(NamedTuple):
     def trained(self) -> list[int]:
         """The numbers of the turns that are."""
         return [number for number, turn in enumerate(self.turns) if turn.is_trained]
+
+    def with_sources(self, change: Callable[[Any], Any]) -> Conversation:
+        """`change` gets the source of each image or video, or each of its listed frames."""
+
+        def changed(part: Part) -> Part:
+            if not isinstance(part, MediaPart):
+                return part
+            is_frames = isinstance(part.source, list)
+            return replace(part, source=list(map(change, part.source)) if is_frames else change(part.source))
+
+        return self._replace(turns=[turn._replace(parts=list(map(changed, turn.parts))) for turn in self.turns])
 
     def trained_from(self, first: int) -> Conversation:
         return self._replace(turns=[*(turn.untrained() for turn in self.turns[:first]), *self.turns[first:]])

@@ -6,25 +6,31 @@ import operator
 import os
 import sys
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 from torch.utils.data import Dataset
 
 from vlm_data.augment import Augment, augmented
 from vlm_data.conversation import Conversation, MediaPart
-from vlm_data.errors import DataError, Origin
-from vlm_data.files import cache_folder
+from vlm_data.errors import DataError, Origin, StorageError
+from vlm_data.faults import share_to_skip
+from vlm_data.files import Storage, cache_folder
 from vlm_data.fitting import LengthLimit, Overflow
-from vlm_data.formats import Example, read_example
+from vlm_data.formats import Example
+from vlm_data.formats.members import read_record
+from vlm_data.media.locate import MediaRoot
 from vlm_data.objective import Objective, Weighting
+from vlm_data.opening import open_media_root, open_records
 from vlm_data.processor import Processor
 from vlm_data.record_views import Convert, ConvertedRecords, SplitRecords, version_of
+from vlm_data.remote.cache import DEFAULT_SIZE
+from vlm_data.remote.file import Place
 from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.arrays import Integers
-from vlm_data.sources import SelectedRecords, open_records
+from vlm_data.sources import SelectedRecords
 
 logger = logging.getLogger("vlm_data")
 
@@ -39,8 +45,8 @@ class ConversationDataset(Dataset[Sample]):
     """One record is one `Sample`. Pixels are decoded later, when a `Collator` or `Loader` makes the batch.
 
     Args:
-        data: a JSON, JSONL, CSV, Parquet or Arrow file, a glob or folder of them, a list of those, a list of dicts
-            or a Hugging Face `Dataset`.
+        data: a JSON, JSONL, CSV, Parquet, Arrow or WebDataset tar file, or a glob, brace pattern or folder of them, as
+            a path or URL; a list of those; a list of dicts; or a Hugging Face `Dataset`.
         convert: from a record in no known format to a list of messages, or to a record in a known one.
         train_on: the "answers", only the "last" of them, or "all" the text, questions too.
         split_turns: make one sample of each answer, with the turns before it as they are at inference.
@@ -55,6 +61,8 @@ class ConversationDataset(Dataset[Sample]):
         error_budget: the share of samples that may be skipped before the run stops. Ten more always may.
         augment: from an upright RGB PIL image or frame to another, which is resized to the original's planned size.
         cache_dir: where cost tables and unpacked files are kept. Default: `vlm_data` in the user's cache folder.
+        cache_size: the most bytes of remote shards that are kept there.
+        storage_options: for fsspec, such as an endpoint, keys or headers.
     """
 
     def __init__(
@@ -74,13 +82,11 @@ class ConversationDataset(Dataset[Sample]):
         error_budget: float = 0.01,
         augment: Augment | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int = DEFAULT_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(processor, Processor):
             raise TypeError("processor must be a vlm_data.Processor. Wrap a Hugging Face one with Processor.from_hf.")
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
-        if not 0 <= error_budget <= 1:
-            raise ValueError(f"error_budget is a share of the samples, from 0 to 1, not {error_budget!r}.")
         if train_on not in ("answers", "last", "all"):
             raise ValueError(f'train_on must be "answers", "last" or "all", not {train_on!r}.')
         if split_turns and train_on != "answers":
@@ -90,22 +96,21 @@ class ConversationDataset(Dataset[Sample]):
         self.processor = processor
         self.objective: Objective = loss_weighting
         self._train_on = train_on
-        self.error_budget = error_budget if on_error == "skip" else None
+        self.error_budget = share_to_skip(on_error, error_budget)
         self.cache_dir = cache_folder(cache_dir)
         self._augment = augment
         self._source: int | str = 0
         if max_length is None:
             max_length = processor.context_length or sys.maxsize
         self.limit = LengthLimit(max_length, overflow, min_media_fraction)
-        self._media_root = None if media_root is None else Path(media_root).expanduser().absolute()
-        if self._media_root is not None and not self._media_root.is_dir():
-            raise DataError(f"media_root {media_root} is not a folder.")
-        self._records = open_records(data, self.cache_dir)
+        self._storage = storage = Storage(self.cache_dir, cache_size, storage_options or {})
+        self._media_root = open_media_root(media_root, storage)
+        self.records = open_records(data, storage)
         self.code_version = version("vlm-data"), version_of(convert)  # part of the key of what is cached
         if convert is not None:
-            self._records = ConvertedRecords(self._records, convert)
+            self.records = ConvertedRecords(self.records, convert)
         if split_turns:
-            self._records = SplitRecords(self._records, self.cache_dir, self.code_version)
+            self.records = SplitRecords(self.records, self.cache_dir, self.code_version)
         self._fitted: Counter[str] = Counter()
 
     @property
@@ -113,17 +118,17 @@ class ConversationDataset(Dataset[Sample]):
         return self.limit.max_length
 
     @property
-    def media_folders(self) -> list[Path]:
-        return self._records.folders if self._media_root is None else [self._media_root]
+    def media_folders(self) -> Sequence[Place]:
+        return self.records.folders if self._media_root is None else [self._media_root]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides the samples before they are fitted, apart from the media files. It holds no path."""
         trained = {"train_on": None if self._train_on == "answers" else self._train_on, "objective": self.objective}
-        return {"records": len(self), "data": self._records.digest(), **trained, **self.processor.identity()}
+        return {"records": len(self), "data": self.records.digest(), **trained, **self.processor.identity()}
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self.records)
 
     def __getitem__(self, index: int) -> Sample:
         return self.sample(range(len(self))[operator.index(index)], self.limit)
@@ -131,7 +136,7 @@ class ConversationDataset(Dataset[Sample]):
     def sample(self, index: int, limit: LengthLimit, seed: tuple[int, ...] | None = None) -> Sample:
         """An item for training. `seed` makes its augmentation repeatable."""
         try:
-            sample = self.read(index, limit)
+            sample = self.read(index, limit, verify=True)
         except DataError as error:
             return self.skip(error)
         for action in sample.fitted:
@@ -141,14 +146,17 @@ class ConversationDataset(Dataset[Sample]):
             sample.augment = partial(augmented, self._augment, seed)
         return sample
 
-    def read(self, index: int, limit: LengthLimit | None) -> Sample:
+    def read(self, index: int, limit: LengthLimit | None, *, verify: bool = False) -> Sample:
         """Plan a record from its text and its media's metadata. A bad one raises, whatever `on_error` says."""
         origin = None
         try:
-            fields, origin, folder, answer = self._records[index]
-            origin = self._in_source(origin)
-            example = read_example(fields, chats_only=self.processor.chatml is not None)
-            sides, root = self._sides(example, answer), self._media_root or folder
+            record = self.records[index]
+            origin = self._in_source(record.origin)
+            if verify and record.verify is not None:
+                record.verify()
+            example = read_record(record, chats_only=self.processor.chatml is not None)
+            sides = self._sides(example, record.answer)
+            root = MediaRoot(self._media_root or record.folder, self._storage.options)
             sample = self.processor.maker.sample(list(sides.values()), root, limit, self._train_on == "all")
             for side, is_chosen in zip(sample.sides, sides, strict=True):
                 side.origin, side.objective, side.is_chosen = origin, self.objective, is_chosen
@@ -160,19 +168,21 @@ class ConversationDataset(Dataset[Sample]):
             error.origin = error.origin and self._in_source(error.origin)
             raise error.at(origin) from error.__cause__
 
+    def may_skip(self, error: DataError) -> bool:
+        return self.error_budget is not None and not isinstance(error, StorageError)
+
     def skip(self, error: DataError) -> Sample:
         """Raise `error`, or with `on_error="skip"` give an item that its batch leaves out."""
-        if self.error_budget is None:
+        if not self.may_skip(error):
             raise error
-        error = DataError(error.cause, error.origin)  # without the traceback and all that it holds
-        blank = Tokens.blank(0, 0)
+        error, blank = error.bare(), Tokens.blank(0, 0)
         return Sample(blank, [], error.origin, error_budget=self.error_budget, error=error, objective=self.objective)
 
     def as_source(self, name: int | str, chosen: Integers | None) -> ConversationDataset:
         """A copy with just the `chosen` records, which carry `name` in their origins."""
         source = copy.copy(self)
         source._source = name
-        source._records = self._records if chosen is None else SelectedRecords(self._records, chosen)
+        source.records = self.records if chosen is None else SelectedRecords(self.records, chosen)
         vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
         return source
 

@@ -11,6 +11,11 @@ from vlm_data.errors import DataError
 from vlm_data.pool import one_ahead
 
 
+def require_float(dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point:
+        raise ValueError(f"dtype must be a floating-point type, not {dtype}.")
+
+
 def finish_on(device: torch.device, dtype: torch.dtype, drafts: Iterable[Draft | DataError]) -> Iterator[Batch]:
     """Yield finished batches. An error in `drafts` is raised in its turn."""
     if device.type == "cuda":

@@ -7,7 +7,7 @@ import torch
 
 from vlm_data.batch import Batch
 from vlm_data.buffers import PixelBuffer
-from vlm_data.errors import DataError, Origin
+from vlm_data.errors import DataError, Origin, StorageError
 from vlm_data.families.base import Family
 from vlm_data.layout import Layout
 from vlm_data.media.image import ProbedImage
@@ -64,6 +64,7 @@ class Draft:
                 blank.array[...] = 0
                 self._dummies.append(dummy)
                 self._plans.append(plan)
+        self.ends_window = True
         self._num_items: float | None = None if samples else 1.0  # or filler's loss would be 0 / 0
 
     def divide_loss_by(self, num_items: float) -> None:
@@ -81,7 +82,7 @@ class Draft:
         if self._fitted:
             batch.fitted.update(self._fitted)
         batch.supervised, batch.num_items_in_batch = self.supervised, self._num_items
-        batch.num_items, batch.chosen = self.items, self._chosen
+        batch.num_items, batch.chosen, batch.ends_window = self.items, self._chosen, self.ends_window
         if self._layout.objective is not None:
             for key in {"labels", "shift_labels", "loss_weights"} & batch.keys():
                 vars(batch)[key] = batch.pop(key)
@@ -125,7 +126,7 @@ class Draft:
             try:
                 self._cut(sample, buffers, done)
             except DataError as error:
-                if sample.error_budget is None:
+                if sample.error_budget is None or isinstance(error, StorageError):
                     raise error.at(sample.origin) from error.__cause__
                 self.skipped.append(DataError(error.cause, sample.origin))
                 done = before

@@ -1,5 +1,7 @@
 """The error for bad data, and the place in the data that it points to."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import NamedTuple
 
@@ -36,7 +38,25 @@ class DataError(ValueError):
 
     def at(self, origin: Origin | None) -> DataError:
         """Tie the error to the record that was being handled."""
-        return DataError(self.cause, self.origin or origin).with_traceback(self.__traceback__)
+        return type(self)(self.cause, self.origin or origin).with_traceback(self.__traceback__)
+
+    def bare(self) -> DataError:
+        """Without the traceback and all that it holds."""
+        return type(self)(self.cause, self.origin)
+
+
+class StorageError(DataError):
+    """A server or a whole shard fails. No one record is at fault, so `on_error="skip"` does not apply."""
+
+
+@contextmanager
+def passing_bad_record() -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except DataError:
+        pass
 
 
 def require_unicode(text: str) -> None:

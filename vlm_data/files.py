@@ -3,18 +3,36 @@
 import glob
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from vlm_data.errors import DataError
-from vlm_data.media.locate import redact
+from vlm_data.errors import DataError, require_positive
+from vlm_data.remote.cache import DEFAULT_SIZE, Cache
+from vlm_data.remote.urls import redact
 
 type PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where things derived from data are kept, and how remote data is reached."""
+
+    cache: Path
+    cache_size: int = DEFAULT_SIZE
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        require_positive(cache_size=self.cache_size)
+
+    @property
+    def remote_cache(self) -> Cache:
+        return Cache(self.cache / "remote", self.cache_size)
 
 
 def cache_folder(chosen: PathLike | None) -> Path:
@@ -24,7 +42,7 @@ def cache_folder(chosen: PathLike | None) -> Path:
 def find_files(pattern: PathLike, endings: tuple[str, ...], kinds: str) -> list[Path]:
     """A file, the matches of a glob, or a folder's files with one of `endings`, which `kinds` puts into words."""
     if "://" in (pattern := os.fspath(pattern)):
-        raise DataError(f"{redact(pattern)}: data files are read from disk. Download it first.")
+        raise DataError(f"{redact(pattern)}: text files are read from disk. Download it first.")
     path = Path(pattern).expanduser()
     if path.is_file():
         return [path]
@@ -66,6 +84,12 @@ def made_once(path: Path, write: Callable[[BinaryIO], object]) -> Path:
         error.add_note(f"This was to be kept in {path.parent}. If that is full or read-only, give another cache_dir.")
         raise
     return path
+
+
+def remove_other_versions(folder: Path, version: str) -> None:
+    for old in folder.glob("*.*"):
+        if version not in old.name:
+            old.unlink(missing_ok=True)
 
 
 def remove_unfinished(path: Path) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vlm_data.batch import Batch
-from vlm_data.device import finish_on
+from vlm_data.device import finish_on, require_float
 from vlm_data.draft import Draft
 from vlm_data.errors import DataError, require_positive
 from vlm_data.faults import ErrorBudget
@@ -22,6 +22,7 @@ from vlm_data.objective import count_items
 from vlm_data.planner import Batching, Plan, Planner
 from vlm_data.pool import Workers, default_workers, mapped
 from vlm_data.ranks import Group, Ranks, has_group, launched_world_size, resolve_ranks
+from vlm_data.read_ahead import DEFAULT_RUN, ReadAhead
 from vlm_data.state import Leg, State
 from vlm_data.workers import Drafter, Orders
 
@@ -39,6 +40,8 @@ class Loader:
         batch_size: samples in a padded batch. With `group_by_length` they are of like length.
         max_tokens: the most tokens in a packed row. With `pad_rows` every row has just so many.
         max_patches: the most rows of pixels, of images and videos together, in a packed row.
+        locality: how many neighbouring records the shuffle keeps on one rank, to be read in one request. Default: 16
+            for remote shards, and otherwise 1, which is a full shuffle.
         num_workers: processes that read and decode. Default: this rank's share of the cores, at most 8; for
             windows of text alone, none.
         device: where batches arrive. Pixels go to a GPU as uint8 and are normalised there.
@@ -62,6 +65,7 @@ class Loader:
         max_patches: int | None = None,
         pad_rows: bool = False,
         shuffle: bool = True,
+        locality: int | None = None,
         seed: int = 0,
         num_workers: int | None = None,
         device: torch.device | str = "cpu",
@@ -73,8 +77,7 @@ class Loader:
         dummy_media: bool | None = None,
         multiprocessing_context: BaseContext | str | None = None,
     ) -> None:
-        if not dtype.is_floating_point:
-            raise ValueError(f"dtype must be a floating-point type, not {dtype}.")
+        require_float(dtype)
         if pad_rows and max_tokens is None:
             raise ValueError("pad_rows pads packed rows, and needs max_tokens.")
         if group is not None and (rank, world_size) != (None, None):
@@ -84,8 +87,12 @@ class Loader:
         self.dataset, self.accumulate = dataset, int(accumulate)
         self.stats: Counter[str] = Counter()
         self._mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
+        is_remote = any(self._mixture.fetchers)
+        if locality is None:
+            locality = DEFAULT_RUN if is_remote and shuffle else 1
+        run = None if locality == 1 else locality
         self._batching = Batching(
-            batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media
+            batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media, run
         )
         if num_workers is None:
             num_workers = default_workers() if len(self._mixture.windows) < len(self._mixture.sources) else 0
@@ -95,7 +102,8 @@ class Loader:
         self._given_ranks = self._asked_ranks = rank, world_size, group
         self._trainers_accumulate: int | None = None
         self._around: Callable[[Iterator[Batch]], Iterator[Batch]] = iter
-        self._orders, self._budget = Orders(is_packed=max_tokens is not None), ErrorBudget()
+        self._orders = Orders(max_tokens is not None, ReadAhead(self._mixture, locality) if is_remote else iter)
+        self._budget = ErrorBudget()
         self._pool: tuple[Drafter, Iterable[Draft | DataError]] | None = None
         self._ranks: Ranks | None = None
         self._epoch, self._is_restored, self._passes = 0, False, 0
@@ -201,11 +209,7 @@ class Loader:
 
         drafts = self._drafts(plan, rank, epoch, first_step)
         for step, batch in enumerate(finish_on(self._device, self._dtype, drafts), first_step + 1):
-            self.stats["samples"] += len(batch.origins) if batch.chosen is None else int(batch.num_items)
-            if batch.fitted:
-                self.stats.update(batch.fitted)
-            if batch.skipped:
-                self.stats["skipped"] += len(batch.skipped)
+            self.stats.update(batch.counts)
             batch.ends_window = step % self.accumulate == 0 or step == plan.steps
             self._legs, self._is_restored = [*earlier, Leg(world_size, step)], False
             if step == plan.steps:

@@ -67,6 +67,10 @@ class Mixture:
         self.epoch_size = int(epoch_size)
 
         self.windows = [source for source in self.sources.values() if isinstance(source, WindowSource)]
+        self.fetchers = [
+            source.records.fetcher if isinstance(source, ConversationDataset) else None
+            for source in self.sources.values()
+        ]
         self.batcher = _common_batcher(self.sources)
         self.objective = common_objective(source.objective for source in self.sources.values())
         for source in self.windows:
@@ -78,6 +82,16 @@ class Mixture:
     @property
     def weighs_tokens(self) -> bool:
         return self.by == "tokens" and self.weights is not None
+
+    def places(self, records: Integers) -> tuple[Integers, Integers]:
+        """For records numbered through all sources, each one's source and its place as that is stored."""
+        firsts, sources = np.cumsum([0, *self.sizes]), list(self.sources.values())
+        numbers = firsts.searchsorted(records, "right") - 1
+        places = records - firsts[numbers]
+        for number in np.flatnonzero(np.bincount(numbers)):
+            if isinstance(source := sources[number], ConversationDataset):
+                places[numbers == number] = source.records.places(places[numbers == number])
+        return numbers, places
 
     def counts(self, mean_tokens: Sequence[float] | None) -> list[int]:
         """How many samples each source gives to an epoch."""

@@ -21,6 +21,7 @@ from vlm_data.sample import BOTH_KINDS, KIND_CODES, Tokens
 from vlm_data.schedule import Schedule
 from vlm_data.schedule.arrays import Batches, Costs, Integers
 from vlm_data.schedule.draw import Draw
+from vlm_data.schedule.locality import Locality
 from vlm_data.schedule.packing import Room
 from vlm_data.state import Leg
 
@@ -36,19 +37,35 @@ class Batching:
     shuffle: bool
     seed: int
     dummy_media: bool | None
+    locality: int | None = None  # None is a full shuffle
 
     def __post_init__(self) -> None:
         if (self.batch_size is None) == (self.max_tokens is None):
             raise ValueError("Give either batch_size, for padded batches, or max_tokens, for packed rows.")
-        sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "max_patches")}
+        sizes = {name: getattr(self, name) for name in ("batch_size", "max_tokens", "max_patches", "locality")}
         require_positive(**{name: size for name, size in sizes.items() if size is not None})
         if self.max_tokens is None and self.max_patches is not None:
             raise ValueError("max_patches is a limit on packed rows, and needs max_tokens.")
         if self.batch_size is None and self.group_by_length:
             raise ValueError("group_by_length needs batch_size. Packed rows have no padding to save.")
+        if self.locality is not None and not self.shuffle:
+            raise ValueError("locality is a kind of shuffle, and cannot apply with shuffle=False.")
 
     def has_dummy(self, world_size: int) -> bool:
         return world_size > 1 if self.dummy_media is None else self.dummy_media
+
+    def room(self, dummies: Sequence[Tokens]) -> Room | None:
+        if self.max_tokens is None:
+            return None
+        tokens, patches = int(self.max_tokens), self.max_patches
+        if tokens < (least := sum(len(dummy.ids) for dummy in dummies) + FILLER_LENGTH):
+            raise ValueError(f"max_tokens is {tokens}, and a row must hold {least} at least.")
+        if (least := sum(dummy.patches for dummy in dummies)) > (patches or least):
+            raise ValueError(f"max_patches is {patches}, and the smallest media that a row needs have {least}.")
+        # A row with one kind of media still needs the other's dummy, so every row leaves room for that.
+        for dummy in dummies[1:]:
+            tokens, patches = tokens - len(dummy.ids), patches and patches - dummy.patches
+        return Room(tokens, patches, len(dummies[0].ids) if dummies else 0)
 
 
 class Plan(NamedTuple):
@@ -131,17 +148,7 @@ class Planner:
         return BOTH_KINDS if len(self.dummies(world_size)) == len(for_both) else self._kinds or KIND_CODES["image"]
 
     def room(self, world_size: int) -> Room | None:
-        if self._batching.max_tokens is None:
-            return None
-        dummies, tokens, patches = self.dummies(world_size), int(self._batching.max_tokens), self._batching.max_patches
-        if tokens < (least := sum(len(dummy.ids) for dummy in dummies) + FILLER_LENGTH):
-            raise ValueError(f"max_tokens is {tokens}, and a row must hold {least} at least.")
-        if (least := sum(dummy.patches for dummy in dummies)) > (patches or least):
-            raise ValueError(f"max_patches is {patches}, and the smallest media that a row needs have {least}.")
-        # A row with one kind of media still needs the other's dummy, so every row leaves room for that.
-        for dummy in dummies[1:]:
-            tokens, patches = tokens - len(dummy.ids), patches and patches - dummy.patches
-        return Room(tokens, patches, len(dummies[0].ids) if dummies else 0)
+        return self._batching.room(self.dummies(world_size)) if self._batching.max_tokens else None
 
     def costs(self, world_size: int) -> Costs | None:
         """Of all records. This is what opens or builds the tables, and one rank's plain batches do without."""
@@ -166,10 +173,13 @@ class Planner:
         if key not in self._last_plan:
             self._last_plan.clear()
             records, left = self._draw.records(epoch), None
+            near = self._locality(records)
             for world_size, steps in legs:
                 schedule, costs = self._schedule(world_size), self.costs(world_size)
                 costs = costs if costs is None or records is None else costs.take(records)
-                batches = schedule.plan(epoch, costs) if left is None else schedule.plan_rest(left, epoch, costs)
+                batches = (
+                    schedule.plan(epoch, costs, near) if left is None else schedule.plan_rest(left, epoch, costs, near)
+                )
                 plan = Plan(batches, world_size, records, costs)
                 left = plan.slots_after(steps)
             self._last_plan[key] = plan
@@ -213,6 +223,14 @@ class Planner:
         costs = self._fitted_costs(self.room(1)) if by_length else None
         return Draw(self._mixture.sizes, self._counts, self._batching.seed, costs)
 
+    def _locality(self, records: Integers | None) -> Locality | None:
+        if (run := self._batching.locality) is None:
+            return None
+        sources, places = self._mixture.places(np.arange(self._draw.size) if records is None else records)
+        runs = np.zeros(len(self._sources) + 1, np.int64)
+        np.maximum.at(runs, sources + 1, places // run + 1)
+        return Locality(int(run), (runs.cumsum()[sources] + places // run).astype(np.int32))
+
     def _schedule(self, world_size: int) -> Schedule:
         if world_size not in self._schedules:
             batching, room, costs = self._batching, self.room(world_size), self.costs(world_size)
@@ -224,6 +242,7 @@ class Planner:
                 batching.seed,
                 batching.group_by_length,
                 None if room is None or costs is None else self._draw.ceiling(costs, room.dummy),
+                self._locality(self._draw.records(0)) if room and batching.locality else None,
             )
         return self._schedules[world_size]
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch.utils.data import DataLoader, Dataset
 
 from vlm_data.ranks import cores_per_rank
@@ -58,6 +60,18 @@ def mapped[Job, Result](
     )
     _pools.add(pool)
     return pool
+
+
+def tracked[Result](results: Iterable[Result], label: str, total: int, *, shown: bool) -> Iterable[Result]:
+    """With a progress bar, from one process of each node."""
+    return track(
+        results,
+        label,
+        total=total,
+        auto_refresh=False,  # no thread of its own while workers fork
+        console=Console(stderr=True),
+        disable=not shown or os.environ.get("LOCAL_RANK", "0") != "0",
+    )
 
 
 def one_ahead[Result](started: Iterable[Result]) -> Iterator[Result]:

@@ -10,23 +10,25 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from vlm_data.conversation import MediaPart
-from vlm_data.errors import DataError
+from vlm_data.errors import DataError, passing_bad_record
 from vlm_data.files import made_once
 from vlm_data.fingerprint import digest_of
-from vlm_data.formats import read_example
 from vlm_data.formats.listed import MEDIA_KEYS
+from vlm_data.formats.members import read_record
 from vlm_data.formats.placing import is_bare
 from vlm_data.formats.turns import read_turns
-from vlm_data.sources import Record, Records
+from vlm_data.schedule.arrays import Integers
+from vlm_data.sources import Record, Records, RecordView
 
 type Convert = Callable[[Any], Any]
 
 _SPOT_CHECKS = 64
 
 
-class ConvertedRecords:
+class ConvertedRecords(RecordView):
     def __init__(self, records: Records, convert: Convert) -> None:
-        self._records, self.folders, self._convert = records, records.folders, convert
+        super().__init__(records)
+        self._convert = convert
 
     def __len__(self) -> int:
         return len(self._records)
@@ -46,16 +48,16 @@ class ConvertedRecords:
         """The function is known by what it makes of a spread of records, so moving or tidying it outdates no state."""
         results = []
         for index in range(0, len(self), -(-len(self) // _SPOT_CHECKS)):
-            with suppress(DataError):
+            with passing_bad_record():
                 results.append(self[index].fields)
         return digest_of([self._records.digest(), *results])
 
 
-class SplitRecords:
+class SplitRecords(RecordView):
     """The answers are counted once, and the counts kept in the cache. A bad record has one, which reports it."""
 
     def __init__(self, records: Records, cache: Path, version: object) -> None:
-        self._records, self.folders = records, records.folders
+        super().__init__(records)
         self._digest = digest_of([records.digest(), "split"])
         self._ends = np.asarray(
             np.memmap(made_once(cache / "answers" / digest_of([self._digest, version]), self._count), np.int64, "r")
@@ -72,11 +74,14 @@ class SplitRecords:
     def digest(self) -> str:
         return self._digest
 
+    def places(self, indices: Integers) -> Integers:
+        return super().places(self._ends.searchsorted(indices, "right"))
+
     def _count(self, out: BinaryIO) -> None:
         counts = np.ones(len(self._records), np.int64)
         for index in range(len(counts)):
-            with suppress(DataError):
-                counts[index] = len(read_example(self._records[index].fields).conversation.trained) or 1
+            with passing_bad_record():
+                counts[index] = len(read_record(self._records[index]).conversation.trained) or 1
         out.write(counts.cumsum().tobytes())
 
 

@@ -12,6 +12,7 @@ from vlm_data.families.base import Family
 from vlm_data.fitting import LengthLimit, Side
 from vlm_data.grounding import Canvas, Notation, is_grounded, write_boxes
 from vlm_data.media.image import ProbedImage, probe
+from vlm_data.media.locate import Root
 from vlm_data.sample import Medium, Sample, Tokens
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
 
@@ -30,7 +31,7 @@ class SampleMaker:
         return Sample(Tokens.expand(chat, plans), media)
 
     def sample(
-        self, sides: Sequence[Conversation], root: Path, limit: LengthLimit | None = None, whole: bool = False
+        self, sides: Sequence[Conversation], root: Root, limit: LengthLimit | None = None, whole: bool = False
     ) -> Sample:
         """Of one conversation, or of a preference pair. With `whole`, the questions are trained too."""
         parts, numbers = _distinct_media(sides)
@@ -58,7 +59,7 @@ class SampleMaker:
         samples[0].fitted, samples[0].rejected = tuple(fitted), samples[1] if len(samples) > 1 else None
         return samples[0]
 
-    def plan(self, parts: Sequence[MediaPart], root: Path) -> tuple[list[Medium], list[MediaPlan]]:
+    def plan(self, parts: Sequence[MediaPart], root: Root) -> tuple[list[Medium], list[MediaPlan]]:
         media: list[Medium] = []
         plans: list[MediaPlan] = []
         transform = self.family.transform

@@ -1,16 +1,15 @@
 """What a Loader's workers do: from record numbers to a draft."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from vlm_data.datasets import ConversationDataset
 from vlm_data.draft import Draft
-from vlm_data.errors import DataError
+from vlm_data.errors import DataError, passing_bad_record
 from vlm_data.fitting import LengthLimit
-from vlm_data.index.build import measure
 from vlm_data.layout import Layout
 from vlm_data.mixture import Mixture, OpenSource
 from vlm_data.planner import Plan, row_limit
@@ -33,13 +32,16 @@ class Order(NamedTuple):
 class Orders:
     """A rank's part of a plan. It outlives a pass, as the workers do, so each pass starts it anew."""
 
-    def __init__(self, is_packed: bool) -> None:
-        self._is_packed = is_packed
+    def __init__(self, is_packed: bool, ahead: Callable[[Iterator[Order]], Iterator[Order]]) -> None:
+        self._is_packed, self._ahead = is_packed, ahead
 
     def start(self, plan: Plan, rank: int, epoch: int, step: int) -> None:
         self._pass = plan, epoch, step * plan.world_size + rank
 
     def __iter__(self) -> Iterator[Order]:
+        return self._ahead(self._orders())
+
+    def _orders(self) -> Iterator[Order]:
         plan, epoch, first = self._pass
         for number in range(first, plan.batches.total, plan.world_size):
             slots = plan.slots(number, number + 1)
@@ -93,7 +95,9 @@ class Drafter:
         source, limit, index = self._locate(record)
         if isinstance(source, WindowSource):
             return source.supervised(index)
-        return int(measure(source, limit, [index])[0]["supervised"][0])
+        with passing_bad_record():
+            return sum(side.tokens.supervised for side in source.read(index, limit).sides)
+        return 0
 
     def _locate(self, record: int) -> tuple[OpenSource, LengthLimit, int]:
         number = bisect_right(self._firsts, record) - 1

@@ -4,10 +4,10 @@
 A field that would change what is learned is either read or refused.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from vlm_data.conversation import Conversation, Turn
+from vlm_data.conversation import Conversation, MediaPart, Turn
 from vlm_data.errors import DataError
 from vlm_data.formats.boxes import place_objects, read_img_tags
 from vlm_data.formats.listed import MEDIA_KEYS, listed_entries, listed_images, listed_videos, refuse_unread, require_few
@@ -27,6 +27,14 @@ class Example(NamedTuple):
     conversation: Conversation
     rejected: Conversation | None  # the other side of a preference pair
     label: Any  # True or False where it can say, as in KTO's data, whether the answer is wanted
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return self.conversation.media + (self.rejected.media if self.rejected else [])
+
+    def with_sources(self, change: Callable[[Any], Any]) -> Example:
+        rejected = self.rejected and self.rejected.with_sources(change)
+        return Example(self.conversation.with_sources(change), rejected, self.label)
 
 
 def read_example(record: Any, *, chats_only: bool = False) -> Example:

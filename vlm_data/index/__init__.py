@@ -48,9 +48,8 @@ class Index:
     def _table(self, name: str, job: Job, whole: Table | None) -> Table:
         if name not in self._tables:
             dataset = self._dataset
-            key = digest_of(
-                [dataset.code_version, dataset.identity, dataset.media_folders, name, whole and whole.digest]
-            )
+            folders = list(map(str, dataset.media_folders))
+            key = digest_of([dataset.code_version, dataset.identity, folders, name, whole and whole.digest])
             store, wanted = Store(self._dataset.cache_dir / "costs" / key), self.digests.get(name)
             try:
                 table = (wanted and store.newest(wanted)) or self._current(store, job, whole and whole.costs)

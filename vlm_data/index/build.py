@@ -1,6 +1,5 @@
 """Measuring records in parallel. All processes that see the same cache share the work, with no message between them."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,16 +7,16 @@ from functools import partial
 
 import numpy as np
 from filelock import Timeout
-from rich.console import Console
-from rich.progress import track
 
 from vlm_data.datasets import ConversationDataset
-from vlm_data.errors import DataError
+from vlm_data.errors import DataError, StorageError
 from vlm_data.faults import ErrorBudget
 from vlm_data.fitting import LengthLimit
 from vlm_data.index.store import Store, Table
-from vlm_data.pool import Workers, mapped
+from vlm_data.pool import Workers, mapped, tracked
+from vlm_data.sample import Sample
 from vlm_data.schedule.arrays import COSTS, Costs, Integers
+from vlm_data.work import WorkModel
 
 _LARGEST = 2**31 - 1
 _FEW_PARTS = 4  # not worth starting workers for
@@ -30,20 +29,25 @@ def measure(dataset: ConversationDataset, limit: LengthLimit | None, indices: Se
     costs, errors, work = [], [], dataset.processor.work
     for index in indices:
         try:
-            sides = [side.tokens for side in dataset.read(index, limit).sides]
+            costs.append(cost_of(dataset.read(index, limit), work))
         except DataError as error:
-            errors.append(DataError(error.cause, error.origin))
+            errors.append(error.bare())
             costs.append((0, 0, 0, 0, 0))
-        else:
-            length = supervised = patches = estimate = kinds = 0
-            for tokens in sides:
-                # The vision tower's attention stays within each step of a video.
-                steps = [plan.step.cells for _, plan in tokens.media for _ in range(plan.steps)]
-                length, supervised = length + len(tokens.ids), supervised + tokens.supervised
-                patches, estimate = patches + tokens.patches, estimate + work.estimate(len(tokens.ids), steps)
-                kinds |= tokens.kinds
-            costs.append((length, supervised, min(patches, _LARGEST), min(estimate, _LARGEST), kinds))
+            if isinstance(error, StorageError):  # the rest would each wait for the same server
+                return np.zeros(len(indices), COSTS), errors[-1:]
     return np.array(costs, COSTS), errors
+
+
+def cost_of(sample: Sample, work: WorkModel) -> tuple[int, int, int, int, int]:
+    """An entry of `COSTS`."""
+    length = supervised = patches = estimate = kinds = 0
+    for tokens in (side.tokens for side in sample.sides):
+        # The vision tower's attention stays within each step of a video.
+        steps = [plan.step.cells for _, plan in tokens.media for _ in range(plan.steps)]
+        length, supervised = length + len(tokens.ids), supervised + tokens.supervised
+        patches, estimate = patches + tokens.patches, estimate + work.estimate(len(tokens.ids), steps)
+        kinds |= tokens.kinds
+    return length, supervised, min(patches, _LARGEST), min(estimate, _LARGEST), kinds
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +99,7 @@ class Job:
             # In this order: parts are cleared only after their table is there.
             if not store.part(generation, number).exists() and not store.has(generation):
                 costs, errors = self._measure(number)
-                if not errors or self.dataset.error_budget is not None:
+                if not errors or self.dataset.may_skip(errors[0]):
                     store.save_part(generation, number, costs)
         return np.empty(0, COSTS), errors
 
@@ -112,15 +116,10 @@ class Job:
         self, task: Callable[[int], Measured], numbers: Sequence[int], budget: ErrorBudget | None
     ) -> Iterator[Costs]:
         is_long = len(numbers) > _FEW_PARTS
-        results = track(
-            mapped(task, numbers, self.workers.at_most(len(numbers) * is_long)),
-            f"Indexing {len(self.indices):,} records",
-            total=len(numbers),
-            auto_refresh=False,  # no thread of its own while workers fork
-            console=Console(stderr=True),
-            disable=not is_long or os.environ.get("LOCAL_RANK", "0") != "0",
-        )
-        for costs, errors in results:
+        results = mapped(task, numbers, self.workers.at_most(len(numbers) * is_long))
+        for costs, errors in tracked(results, f"Indexing {len(self.indices):,} records", len(numbers), shown=is_long):
+            if errors and isinstance(errors[0], StorageError):
+                raise errors[0]
             if budget is not None and errors:
                 if self.dataset.error_budget is None:
                     raise errors[0]

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from vlm_data.errors import DataError
-from vlm_data.media.locate import MAX_MEDIA_BYTES, REFERENCES, locate, regular_size
+from vlm_data.media.locate import MAX_MEDIA_BYTES, REFERENCES, Root, locate, regular_size
 from vlm_data.media.pixels import Pixels, from_array, from_pillow
+from vlm_data.media.stored import StoredMedium, loaded
 
 type ImageInput = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | torch.Tensor
 
@@ -27,26 +28,32 @@ MAX_IMAGE_PIXELS = 178_956_970  # where Pillow also stops
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 # libjpeg only warns of these, and paints the lost blocks grey.
 _LOST_JPEG_DATA = re.compile("premature end|bad Huffman code|bad arithmetic code|instead of RST", re.IGNORECASE)
+_HERE = Path()
 
 
 @dataclass(frozen=True, slots=True)
 class ProbedImage:
     """An image whose upright size is known and whose pixels have not been read."""
 
-    content: Path | bytes | Image.Image | Pixels
+    content: Path | bytes | StoredMedium | Image.Image | Pixels
     name: str
     height: int
     width: int
     orientation: int = 1  # EXIF's, 1 to 8
 
 
-def probe(source: ImageInput, root: Path = Path()) -> ProbedImage:
+def probe(source: ImageInput | StoredMedium, root: Root = _HERE) -> ProbedImage:
     """Read an image's size. Relative paths start at `root`."""
     if isinstance(source, ImageFile.ImageFile) and source.filename and source.tile and source.tell() == 0:
         # Opened but not loaded: forked workers would share its file position.
         source = Path(os.fsdecode(source.filename)).absolute()
     content: Path | bytes | Image.Image
-    if isinstance(source, REFERENCES):
+    if isinstance(source, StoredMedium):
+        if (facts := source.image) is not None:
+            check_size(facts.height, facts.width)
+            return ProbedImage(source, source.name, facts.height, facts.width, facts.orientation)
+        content, name = source.read(), source.name
+    elif isinstance(source, REFERENCES):
         content, name = locate(source, root, "image")
     elif isinstance(source, Image.Image):
         content, name = source, "the PIL image"
@@ -67,7 +74,7 @@ def probe(source: ImageInput, root: Path = Path()) -> ProbedImage:
 
 def decode(image: ProbedImage) -> Pixels:
     """Read the pixels as stored. `resize` turns them upright."""
-    content = image.content
+    content = loaded(image.content)
     if isinstance(content, np.ndarray):
         return content
     with _reading(image.name):
@@ -76,6 +83,12 @@ def decode(image: ProbedImage) -> Pixels:
         data = content.read_bytes() if isinstance(content, Path) else content
         pixels = _decode_plain_jpeg(data)
         return from_pillow(_load_whole(Image.open(io.BytesIO(data), formats=_FORMATS))) if pixels is None else pixels
+
+
+def format_of(content: bytes) -> str:
+    """Pillow's name for it."""
+    with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        return str(image.format)
 
 
 def check_size(height: int, width: int) -> None:

@@ -2,33 +2,47 @@
 
 import binascii
 import os
+import posixpath
 import stat
 import time
 from base64 import b64decode
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
 import requests
 import urllib3
 
 from vlm_data.errors import DataError
+from vlm_data.remote.file import RemoteFile
+from vlm_data.remote.urls import redact
 
 MAX_MEDIA_BYTES = 512 << 20
 HTTP_TIMEOUT_SECONDS = 15.0  # to connect, and between bytes
 HTTP_DEADLINE_SECONDS = 120.0  # for a whole body
 HTTP_RETRY_PAUSES = (0.5, 2.0)
 _LONGEST_PATH = 4096
+_STORES = ("s3", "gs", "gcs", "hf")  # a fixed list, because some of fsspec's protocols run programs
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 REFERENCES = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
-def locate(reference: Any, root: Path, kind: str) -> tuple[Path | bytes, str]:
+class MediaRoot(NamedTuple):
+    folder: Path | RemoteFile  # where relative paths start
+    options: Mapping[str, Any]  # for the URLs of object stores
+
+
+type Root = Path | MediaRoot
+
+
+def locate(reference: Any, root: Root, kind: str) -> tuple[Path | bytes, str]:
     """From one of `REFERENCES`, the file or its bytes, and a name for messages that holds no credentials."""
+    folder, options = (root, {}) if isinstance(root, Path) else root
     if isinstance(reference, os.PathLike):
-        return root / reference, str(root / reference)
+        return _below(folder, os.fspath(reference))
     if not isinstance(reference, str):
         return bytes(reference), f"the {kind} given as bytes"
     scheme, colon, _ = reference[:8].lower().partition(":")
@@ -36,17 +50,18 @@ def locate(reference: Any, root: Path, kind: str) -> tuple[Path | bytes, str]:
         return _decode_data_url(reference), "a data: URL"
     if colon and scheme in ("http", "https"):
         return _download(reference), redact(reference)
+    if colon and scheme in _STORES and reference.startswith("://", len(scheme)):
+        return _fetched(RemoteFile(reference, options))
     if len(reference) > _LONGEST_PATH:
         raise DataError(f'{reference[:30]!r}... is too long for a path. Put "data:;base64," before base64 data.')
     if reference[:7].lower() == "file://":
-        reference = reference[7:].removeprefix("localhost")
+        reference, folder = reference[7:].removeprefix("localhost"), folder if isinstance(folder, Path) else Path()
         # People write these by hand as often as with Path.as_uri(), so a "%" may be literal.
-        if "%" in reference and not os.path.exists(root / reference):  # noqa: PTH110 (Path.exists can raise)
+        if "%" in reference and not os.path.exists(folder / reference):  # noqa: PTH110 (Path.exists can raise)
             reference = unquote(reference)
     elif "://" in reference:
-        raise DataError(f"cannot read {redact(reference)}: use a path, or a file:, data: or http(s): URL.")
-    path = root / reference.replace("\\", "/")
-    return path, str(path)
+        raise DataError(f"cannot read {redact(reference)}: use a path, or a file, data, http(s), s3, gs or hf URL.")
+    return _below(folder, reference.replace("\\", "/"))
 
 
 def regular_size(path: Path) -> int:
@@ -57,11 +72,14 @@ def regular_size(path: Path) -> int:
     return status.st_size
 
 
-def redact(url: str) -> str:
-    """Drop the user, password and query, where signed URLs keep their secrets."""
-    scheme, _, rest = url.partition("://")
-    host, slash, path = rest.partition("?")[0].partition("#")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+def _below(folder: Path | RemoteFile, name: str) -> tuple[Path | bytes, str]:
+    if isinstance(folder, Path):
+        return (path := folder / name), str(path)
+    return (Path(name), name) if name.startswith("/") else _fetched(folder / posixpath.normpath(name))
+
+
+def _fetched(file: RemoteFile) -> tuple[bytes, str]:
+    return file.read_whole(MAX_MEDIA_BYTES), str(file)
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -1,21 +1,21 @@
 """Random access to records, wherever they are kept."""
 
-import os
-import re
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from vlm_data.errors import DataError, Origin
-from vlm_data.files import PathLike, find_files
 from vlm_data.fingerprint import digest_of
+from vlm_data.remote.file import Place
 from vlm_data.schedule.arrays import Integers
 from vlm_data.sources.arrow_file import ArrowFile
 from vlm_data.sources.csv_file import CsvFile
 from vlm_data.sources.data_file import DataFile
-from vlm_data.sources.hf_dataset import HuggingFaceRows, is_plain_hf_dataset
+from vlm_data.sources.download import local_copy
+from vlm_data.sources.hf_dataset import HuggingFaceRows
 from vlm_data.sources.json_file import JsonFile
 from vlm_data.sources.text_file import CODECS
 
@@ -25,32 +25,65 @@ _KINDS = {
     **dict.fromkeys((".arrow", ".feather"), "Arrow"),
     ".parquet": "Parquet",
 }
-_ENDINGS = tuple(kind + codec for kind in _KINDS for codec in ("", *CODECS))
-_BOOKKEEPING = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")  # of Hugging Face's datasets
+ENDINGS = tuple(kind + codec for kind in _KINDS for codec in ("", *CODECS))
+
+
+class Members(NamedTuple):
+    """The media that a WebDataset sample holds beside its record."""
+
+    key: str
+    media: Mapping[str, Any]  # by what follows the key, such as "0.jpg"
+    aliases: Mapping[str, Any]  # from the record's own names to those
 
 
 class Record(NamedTuple):
     fields: Any
     origin: Origin
-    folder: Path  # where its relative media paths start by default
+    folder: Place  # where its relative media paths start by default
     answer: tuple[int, int] | None = None  # which of its trained answers is meant, and of how many
+    members: Members | None = None
+    verify: Callable[[], None] | None = None  # before it is trained on, where the fields came from an index
 
 
-class Records(Protocol):
-    folders: list[Path]  # every `Record.folder`
+class Fetcher(NamedTuple):
+    """Of remote records."""
 
+    fetch: Callable[[Sequence[int]], None]  # brings those at some `Records.places` into the cache
+    record_bytes: float  # on average
+    cache_size: int
+
+
+class Records(ABC):
+    folders: Sequence[Place]  # every `Record.folder`
+    fetcher: Fetcher | None = None
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def __getitem__(self, index: int) -> Record: ...
 
+    @abstractmethod
     def digest(self) -> str:
         """Of the content, so it is the same wherever a copy lies."""
 
+    def places(self, indices: Integers) -> Integers:
+        """Where these lie among the records as they are stored."""
+        return indices
 
-class FileRecords:
+
+class RecordView(Records):
+    def __init__(self, records: Records) -> None:
+        self._records, self.folders, self.fetcher = records, records.folders, records.fetcher
+
+    def places(self, indices: Integers) -> Integers:
+        return self._records.places(indices)
+
+
+class FileRecords(Records):
     """The records of several files, end to end."""
 
-    def __init__(self, paths: Sequence[Path], cache: Path) -> None:
+    def __init__(self, paths: Sequence[Place], cache: Path) -> None:
         self._files = [_open_file(path, cache) for path in paths]
         self._firsts = [0, *accumulate(map(len, self._files))]
         self.folders = [file.folder for file in self._files]
@@ -69,7 +102,7 @@ class FileRecords:
         return digest_of([file.digest for file in self._files])
 
 
-class MemoryRecords:
+class MemoryRecords(Records):
     """A list of dicts, or anything indexed like one."""
 
     def __init__(self, rows: Any) -> None:
@@ -99,9 +132,9 @@ class HuggingFaceRecords(MemoryRecords):
         return str(self._rows.digest(self._cache))
 
 
-class SelectedRecords:
+class SelectedRecords(RecordView):
     def __init__(self, records: Records, indices: Integers) -> None:
-        self._records, self.folders = records, records.folders
+        super().__init__(records)
         self._indices = indices
 
     def __len__(self) -> int:
@@ -113,37 +146,20 @@ class SelectedRecords:
     def digest(self) -> str:
         return digest_of([self._records.digest(), self._indices])
 
-
-def open_records(data: Any, cache: Path) -> Records:
-    """Open a path, glob or folder, a list of those, or records in memory."""
-    if isinstance(data, str | os.PathLike):
-        data = [data]
-    if hasattr(data, "iloc"):
-        raise TypeError('Give a DataFrame as its records: frame.to_dict("records").')
-    if isinstance(data, Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise TypeError(f"data must be a path, a list of paths or a list of records, not {type(data).__name__}.")
-    if len(data) == 0:
-        raise DataError("the data holds no records.")
-    if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
-        return FileRecords([path for item in data for path in _find(item)], cache)
-    return HuggingFaceRecords(data, cache) if is_plain_hf_dataset(data) else MemoryRecords(data)
+    def places(self, indices: Integers) -> Integers:
+        return super().places(self._indices[indices])
 
 
-def _find(pattern: PathLike) -> list[Path]:
-    paths = find_files(pattern, _ENDINGS, "JSON, CSV, Parquet or Arrow")
-    if Path(pattern).expanduser().is_dir():
-        paths = [path for path in paths if not _BOOKKEEPING.fullmatch(path.name)] or paths
-        # Files of two kinds are more often two copies of the data than two parts of it.
-        examples = {(_kind(path), path.suffix.lower() in CODECS): path.name for path in paths}
-        if len(examples) > 1:
-            names = " and ".join(examples.values())
-            raise DataError(f"{pattern}: the folder has files of several kinds, such as {names}. Give a glob or list.")
-    return paths
+def container_of(name: str) -> tuple[str, bool]:
+    """Its kind, and whether it is compressed."""
+    path = Path(name.lower())
+    is_packed = path.suffix in CODECS
+    return _KINDS.get((path.with_suffix("") if is_packed else path).suffix, "JSON"), is_packed
 
 
-def _kind(path: Path) -> str:
-    return _KINDS.get((path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower(), "JSON")
-
-
-def _open_file(path: Path, cache: Path) -> DataFile:
-    return {"JSON": JsonFile, "CSV": CsvFile}.get(_kind(path), ArrowFile)(path, cache)
+def _open_file(file: Place, cache: Path) -> DataFile:
+    kind = {"JSON": JsonFile, "CSV": CsvFile}.get(container_of(file.name)[0], ArrowFile)
+    if isinstance(file, Path):
+        return kind(file, cache)
+    ending = next((ending for ending in ENDINGS if file.name.lower().endswith(ending)), "")
+    return kind(local_copy(file, cache, ending), cache, file)

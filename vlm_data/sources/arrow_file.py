@@ -14,6 +14,7 @@ import pyarrow
 import pyarrow.parquet
 
 from vlm_data.errors import DataError, Origin
+from vlm_data.remote.file import RemoteFile
 from vlm_data.sources.arrow_rows import ArrowRows
 from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile
 
@@ -22,8 +23,8 @@ _MOST_PICTURES = 64
 
 
 class ArrowFile(DataFile):
-    def __init__(self, path: Path, cache: Path) -> None:
-        super().__init__(path, cache)
+    def __init__(self, path: Path, cache: Path, copy_of: RemoteFile | None = None) -> None:
+        super().__init__(path, cache, copy_of)
         with self._reading():
             self._plain = self._path if self._is_plain() else self._kept("arrow", self._rewrite)
         self._length = len(self._rows)

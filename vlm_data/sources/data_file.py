@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 from xxhash import xxh3_64
 
 from vlm_data.errors import DataError, Origin
-from vlm_data.files import made_once
+from vlm_data.files import made_once, remove_other_versions
 from vlm_data.fingerprint import digest_of
+from vlm_data.remote.file import RemoteFile
 
 MAX_RECORD_BYTES = 256 << 20
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES:,} bytes."
@@ -24,10 +25,10 @@ _CACHE_LAYOUT = 1
 
 
 class DataFile(ABC):
-    def __init__(self, path: Path, cache: Path | None) -> None:
-        self.name = str(path)
+    def __init__(self, path: Path, cache: Path | None, copy_of: RemoteFile | None = None) -> None:
+        self.name = str(copy_of or path)
         self._path = path.absolute()
-        self.folder = self._path.parent
+        self.folder = (copy_of or self._path).parent
         self._cache = cache and cache / "files" / digest_of([self._path])
         status = self._path.stat()
         self._size, self._stamp = status.st_size, (status.st_size, status.st_mtime_ns)
@@ -67,9 +68,7 @@ class DataFile(ABC):
     def _kept(self, kind: str, write: Callable[[BinaryIO], object]) -> Path:
         """What was kept of the file's earlier versions goes."""
         assert self._cache is not None
-        for old in self._cache.glob("*.*"):
-            if self._version[0] not in old.name:
-                old.unlink(missing_ok=True)
+        remove_other_versions(self._cache, self._version[0])
         return made_once(self._cache / f"{'-'.join(self._version)}.{kind}", write)
 
     def _kept_if_possible(self, kind: str, write: Callable[[BinaryIO], object], size: int) -> Path | None:

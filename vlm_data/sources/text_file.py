@@ -15,6 +15,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from vlm_data.errors import DataError, Origin
+from vlm_data.remote.file import RemoteFile
 from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE, DataFile
 
 type Content = mmap.mmap | bytes
@@ -29,8 +30,8 @@ _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 class TextFile(DataFile):
-    def __init__(self, path: Path, cache: Path | None) -> None:
-        super().__init__(path, cache)
+    def __init__(self, path: Path, cache: Path | None, copy_of: RemoteFile | None = None) -> None:
+        super().__init__(path, cache, copy_of)
         self._plain = self._kept("plain", self._unpack) if path.suffix.lower() in CODECS else self._path
         with self._plain.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self._plain.stat().st_size else b""

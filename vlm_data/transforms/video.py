@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from vlm_data.conversation import Options
 from vlm_data.errors import DataError, require_positive
 from vlm_data.formats.media import VIDEO_OPTIONS, read_options
+from vlm_data.media.locate import Root
 from vlm_data.media.video import Backend, ProbedVideo, VideoInput, probe_video
 from vlm_data.transforms.base import ImageTransform
 from vlm_data.transforms.plans import ImagePlan, VideoPlan
@@ -58,7 +59,7 @@ class MediaTransform(ImageTransform):
         """What a sampled frame count is rounded to."""
         return 1
 
-    def probe_video(self, source: VideoInput, root: Path, options: Options) -> ProbedVideo:
+    def probe_video(self, source: VideoInput, root: Root, options: Options) -> ProbedVideo:
         return probe_video(source, root, options, self.fps, self.video_backend)
 
     def plan_video(self, video: ProbedVideo, options: Options) -> VideoPlan:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from vlm_data.errors import DataError
 from vlm_data.media.image import ImageInput, ProbedImage
-from vlm_data.media.locate import REFERENCES, locate
+from vlm_data.media.locate import REFERENCES, Root, locate
+from vlm_data.media.stored import Span, StoredMedium
 from vlm_data.media.video.frame_list import FrameList, frames_in
 from vlm_data.media.video.timeline import Timeline
 
@@ -32,11 +33,15 @@ class ProbedVideo(Protocol):
         """One at a time. `picks` count from the timeline's first frame, and never fall."""
 
 
+def span_of(options: Mapping[str, Any]) -> Span:
+    return options.get("video_start", 0.0), options.get("video_end", math.inf)
+
+
 def probe_video(
-    source: VideoInput, root: Path, options: Mapping[str, Any], default_fps: float, backend: Backend
+    source: VideoInput | StoredMedium, root: Root, options: Mapping[str, Any], default_fps: float, backend: Backend
 ) -> ProbedVideo:
     """`default_fps` is the rate of frames that are given as images with no rate of their own."""
-    span = options.get("video_start", 0.0), options.get("video_end", math.inf)
+    span = span_of(options)
     if span[0] >= span[1]:
         raise DataError(f"the start time, {span[0]:g} s, is not before the end time, {span[1]:g} s.")
     if isinstance(source, np.ndarray | torch.Tensor):
@@ -45,9 +50,9 @@ def probe_video(
         source = list(source)
     if isinstance(source, list | tuple):
         return FrameList(source, root, options, default_fps, span)
-    if not isinstance(source, REFERENCES):
+    if not isinstance(source, (*REFERENCES, StoredMedium)):
         raise DataError(f"a video must be a path, URL, bytes, list of frames, array or tensor, not {source!r:.80}.")
-    content, name = locate(source, root, "video")
+    content, name = (source, source.name) if isinstance(source, StoredMedium) else locate(source, root, "video")
     if isinstance(content, Path) and os.path.isdir(content):  # noqa: PTH112 (Path.is_dir can raise)
         return FrameList(frames_in(content), Path(), options, default_fps, span)
     if "timestamps" in options:

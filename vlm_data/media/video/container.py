@@ -122,12 +122,18 @@ class Container:
 
 @contextmanager
 def opened(content: Path | bytes, name: str) -> Iterator[Container]:
-    """Whatever goes wrong with the file while it is open becomes a `DataError` that names it."""
-    try:
+    with reading(name):
         if isinstance(content, Path):
             regular_size(content)
         with closing(Container(content)) as container:
             yield container
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Whatever goes wrong with the file becomes a `DataError` that names it."""
+    try:
+        yield
     except FileNotFoundError:
         raise DataError(f"the video {name} does not exist. Check the path and media_root.") from None
     except (av.FFmpegError, OSError, ValueError) as error:

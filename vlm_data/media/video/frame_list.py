@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from vlm_data.errors import DataError
 from vlm_data.media.image import ImageInput, ProbedImage, probe
+from vlm_data.media.locate import Root
 from vlm_data.media.video.timeline import Timeline
 
 STILL_NAME = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|avif|jp2|ppm|pgm)$", re.IGNORECASE)
@@ -23,7 +23,7 @@ class FrameList:
     def __init__(
         self,
         sources: Sequence[ImageInput],
-        root: Path,
+        root: Root,
         options: Mapping[str, Any],
         default_fps: float,
         span: tuple[float, float],
@@ -70,12 +70,15 @@ def frames_in(folder: Path) -> list[Path]:
         raise DataError(f"cannot read {folder}: {error.strerror}.") from None
     if not files:
         raise DataError(f"the folder {folder} holds no images, so it is not a video.")
-    as_counts, as_times = (sorted(files, key=partial(_numbered, number)) for number in (r"(\d+)", r"(\d+(?:\.\d+)?)"))
+    as_counts, as_times = (
+        sorted(files, key=lambda file: (numbered(number, file.stem), file.name))
+        for number in (r"(\d+)", r"(\d+(?:\.\d+)?)")
+    )
     if as_counts != as_times:  # 1.10 may come after 1.9 or before it
         raise DataError(f"the order in {folder} depends on whether dots are decimal points. List the frames instead.")
     return as_counts
 
 
-def _numbered(number: str, file: Path) -> tuple[list[str | float], str]:
-    parts = re.split(number, file.stem)
-    return [float(part) if place % 2 else part for place, part in enumerate(parts)], file.name
+def numbered(number: str, name: str) -> list[str | float]:
+    """A sorting key, in which what matches the pattern `number` counts as one."""
+    return [float(part) if place % 2 else part for place, part in enumerate(re.split(number, name))]

@@ -1,0 +1,1 @@
+"""Files on web servers and object stores, and the local cache of what was read from them."""

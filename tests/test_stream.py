@@ -96,7 +96,7 @@ def stream_on_a_rank(tars, model, out):
 
     good = [{"messages": chat(f"Q{rank}", "A")}] * 9
     with pytest.raises(vd.DataError if rank else RuntimeError, match=r"the stream \(record 10\)"):
-        list(vd.StreamLoader(good + [{} if rank else good[0]], processor, batch_size=2, num_workers=0))
+        list(vd.StreamLoader([*good, {} if rank else good[0]], processor, batch_size=2, num_workers=0))
     with pytest.raises(ValueError, match="Every rank's stream gives the same records"):
         list(vd.StreamLoader(pipeline(tars, nodesplitter=None), processor, **options))
 

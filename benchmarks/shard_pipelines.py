@@ -1,4 +1,4 @@
-"""The contenders for one shuffled pass over shards. Each returns a function that opens the data and gives its batches."""
+"""The contenders for one shuffled pass over shards. Each returns what opens the data and gives its batches."""
 
 import io
 import json

@@ -93,9 +93,7 @@ def compare(name: str, options: argparse.Namespace, folder: Path, url: str) -> N
     assert len(work) == 1, f"The work differs: {rounds[0]}"
     speeds = {p: statistics.median(results[p]["speed"] for results in rounds) for p in best}
     peer = max((speeds[p] for p in PEERS if p in speeds), default=float("nan"))
-    print(
-        f"| Pipeline | Workers | Samples/s | To the best peer | Requests | Bytes of one of {RANKS} nodes, to its share |"
-    )
+    print("| Pipeline | Workers | Samples/s | To the best peer | Requests | Bytes, to a node's share |")
     for p in best:
         remote = "|"
         if p.startswith("remote"):

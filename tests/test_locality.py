@@ -80,7 +80,7 @@ def test_plans_are_pinned_since_saved_states_point_into_them():
     costs = np.zeros(3000, COSTS)
     costs["tokens"] = costs["work"] = np.arange(3000) * 7919 % 700 + 20
     plans = [schedule.plan(1, costs, near) for schedule, near in (schedule_of(costs, one, 2, 4) for one in (8, ROOM))]
-    assert digest_of(array for plan in plans for array in plan) == "56b24438575c9860"
+    assert digest_of(array for plan in plans for array in plan) == "a1bb75bcc3866bf6"
 
 
 @pytest.mark.parametrize("batching", [{"batch_size": 3}, {"max_tokens": 200}])

@@ -30,7 +30,7 @@ import vlm_data as vd
 from vlm_data.remote import file as remote_file
 from vlm_data.remote.urls import redact
 
-RECORDS = 192
+RECORDS, RUN = 192, 45  # so many of these records are a MiB
 QUICK = {"storage_options": {"retry_wait": 0.001}}
 
 
@@ -87,7 +87,7 @@ def test_a_node_fetches_its_share_in_few_requests_and_then_nothing(server, store
     seen, server.delay = [], 0.01
     for rank in range(2):
         dataset = vd.ConversationDataset(f"{server.url}/ours", tiny, cache_dir=tmp_path / f"node{rank}")
-        loader = vd.Loader(dataset, rank=rank, world_size=2, num_workers=0, **batching)
+        loader = vd.Loader(dataset, rank=rank, world_size=2, num_workers=0, locality=16, **batching)
         server.served.clear()
         len(loader)
         assert not server.tar_requests()  # the cost table comes from the facts
@@ -112,14 +112,14 @@ def test_resuming_is_exact_and_fetches_nothing_earlier(server, store, tiny, tmp_
         dataset = vd.ConversationDataset(data, tiny, cache_dir=tmp_path / cache)
         return vd.Loader(dataset, max_tokens=256, num_workers=0, **options)
 
-    first = loader(store / "ours", "local", locality=16)
+    first = loader(store / "ours", "local", locality=RUN)
     batches = iter(first)
     list(islice(batches, len(first) * 3 // 4))
     resumed = loader(f"{server.url}/ours", "remote")
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert_same_batches(resumed, batches)
     assert sum(server.tar_requests()) < 0.35 * tar_bytes(store)
-    with pytest.raises(ValueError, match="locality is 16 there and None here"):
+    with pytest.raises(ValueError, match=f"locality is {RUN} there and None here"):
         loader(store / "ours", "local").load_state_dict(resumed.state_dict())
 
 

@@ -22,7 +22,7 @@ from vlm_data.objective import count_items
 from vlm_data.planner import Batching, Plan, Planner
 from vlm_data.pool import Workers, default_workers, mapped
 from vlm_data.ranks import Group, Ranks, has_group, launched_world_size, resolve_ranks
-from vlm_data.read_ahead import DEFAULT_RUN, ReadAhead
+from vlm_data.read_ahead import ReadAhead, default_run
 from vlm_data.state import Leg, State
 from vlm_data.workers import Drafter, Orders
 
@@ -40,8 +40,8 @@ class Loader:
         batch_size: samples in a padded batch. With `group_by_length` they are of like length.
         max_tokens: the most tokens in a packed row. With `pad_rows` every row has just so many.
         max_patches: the most rows of pixels, of images and videos together, in a packed row.
-        locality: how many neighbouring records the shuffle keeps on one rank, to be read in one request. Default: 16
-            for remote shards, and otherwise 1, which is a full shuffle.
+        locality: how many neighbouring records the shuffle keeps on one rank, to be read in one request. Default: for
+            remote shards 16 to 128, by their records' size, and otherwise 1, which is a full shuffle.
         num_workers: processes that read and decode. Default: this rank's share of the cores, at most 8; for
             windows of text alone, none.
         device: where batches arrive. Pixels go to a GPU as uint8 and are normalised there.
@@ -89,7 +89,7 @@ class Loader:
         self._mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
         is_remote = any(self._mixture.fetchers)
         if locality is None:
-            locality = DEFAULT_RUN if is_remote and shuffle else 1
+            locality = default_run(self._mixture) if is_remote and shuffle else 1
         run = None if locality == 1 else locality
         self._batching = Batching(
             batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media, run

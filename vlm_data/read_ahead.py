@@ -18,10 +18,15 @@ from vlm_data.remote.file import THREADS
 from vlm_data.schedule.locality import WINDOW_RUNS
 from vlm_data.sources import Fetcher
 
-DEFAULT_RUN = 16  # records
-
+_RUN_BYTES, _SHORTEST_RUN, _LONGEST_RUN = 1 << 20, 16, 128
 _MOST_BYTES = 2 << 30  # ahead, for one rank
 _CACHE_SHARE = 1 / 3  # that a node's ranks fill ahead, so that nothing is evicted before it is read
+
+
+def default_run(mixture: Mixture) -> int:
+    """How many records are worth a request. Saved states hold this number, so the rule stays as it is."""
+    largest = max(fetcher.record_bytes for fetcher in mixture.fetchers if fetcher)
+    return min(max(int(_RUN_BYTES / largest), _SHORTEST_RUN), _LONGEST_RUN)
 
 
 class HasRecords(Protocol):
@@ -38,7 +43,7 @@ class _Request:
 
 class ReadAhead:
     def __init__(self, mixture: Mixture, run: int) -> None:
-        self._mixture, self._run = mixture, max(run, DEFAULT_RUN)
+        self._mixture, self._run = mixture, max(run, default_run(mixture))
         cache_size = min(fetcher.cache_size for fetcher in mixture.fetchers if fetcher)
         self._most_bytes = min(_CACHE_SHARE * cache_size / int(os.environ.get("LOCAL_WORLD_SIZE", "1")), _MOST_BYTES)
 

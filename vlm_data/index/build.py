@@ -20,6 +20,7 @@ from vlm_data.work import WorkModel
 
 _LARGEST = 2**31 - 1
 _FEW_PARTS = 4  # not worth starting workers for
+_FETCHED_AHEAD = 256  # shards' facts, at most
 
 type Measured = tuple[Costs, list[DataError]]
 
@@ -115,7 +116,10 @@ class Job:
     def _run(
         self, task: Callable[[int], Measured], numbers: Sequence[int], budget: ErrorBudget | None
     ) -> Iterator[Costs]:
-        is_long = len(numbers) > _FEW_PARTS
+        is_long, records = len(numbers) > _FEW_PARTS, self.dataset.records
+        if records.fetcher is not None and numbers:  # many at once, so that the workers need not wait for each
+            spread = np.asarray(self.indices[:: -(-len(self.indices) // _FETCHED_AHEAD)])
+            records.fetcher.fetch_facts(records.places(spread).tolist())
         results = mapped(task, numbers, self.workers.at_most(len(numbers) * is_long))
         for costs, errors in tracked(results, f"Indexing {len(self.indices):,} records", len(numbers), shown=is_long):
             if errors and isinstance(errors[0], StorageError):

@@ -16,7 +16,7 @@ import requests
 import urllib3
 
 from vlm_data.errors import DataError
-from vlm_data.remote.file import RemoteFile
+from vlm_data.remote.file import Place, RemoteFile
 from vlm_data.remote.urls import redact
 
 MAX_MEDIA_BYTES = 512 << 20
@@ -31,7 +31,7 @@ REFERENCES = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
 class MediaRoot(NamedTuple):
-    folder: Path | RemoteFile  # where relative paths start
+    folder: Place  # where relative paths start
     options: Mapping[str, Any]  # for the URLs of object stores
 
 
@@ -72,7 +72,7 @@ def regular_size(path: Path) -> int:
     return status.st_size
 
 
-def _below(folder: Path | RemoteFile, name: str) -> tuple[Path | bytes, str]:
+def _below(folder: Place, name: str) -> tuple[Path | bytes, str]:
     if isinstance(folder, Path):
         return (path := folder / name), str(path)
     return (Path(name), name) if name.startswith("/") else _fetched(folder / posixpath.normpath(name))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -18,6 +18,9 @@ REQUEST_BYTES = 16 << 20
 THREADS = 32  # requests under way at once
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "LastModified", "mtime", "created")
+
+# If a forked worker let go of its copy of a file system, the parent would stop hearing its own connections.
+_systems: dict[int, Any] = {}
 
 logging.getLogger("fsspec.http").addFilter(without_secrets)
 
@@ -99,6 +102,9 @@ class RemoteFile:
             return bytes(system.cat_file(self.url, start=start, end=stop, **limits))
 
     def read_whole(self, most: int) -> bytes:
+        with suppress(NoRangesError):  # most files take one request
+            if len(content := self.read(0, first := min(most, REQUEST_BYTES))) < first:
+                return content
         size = self.status().size
         if (size or 0) > most:
             raise DataError(f"{self} is over the limit of {most:,} bytes.")
@@ -139,6 +145,7 @@ class RemoteFile:
         kind = self._file_system_class()
         try:
             system = kind(**self._with_defaults(kind))  # fsspec keeps one for each process
+            _systems[id(system)] = system
             if fresh:
                 system.invalidate_cache(self.url)
             yield system, {"timeout": DEADLINE_SECONDS + size / 1e6} if system.async_impl else {}

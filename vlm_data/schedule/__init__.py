@@ -86,7 +86,7 @@ class Schedule:
         assert isinstance(self.batch, Room)
         if near is None:
             return pack(slots, costs, self.batch, random)
-        return near.pack(near.in_runs(slots, random), costs, self.batch, self.world_size, random)
+        return near.pack(slots, costs, self.batch, self.world_size, random)
 
     def _counted(
         self, slots: Integers, batch_size: int, costs: Costs | None, near: Locality | None, random: RandomState
@@ -97,7 +97,7 @@ class Schedule:
             full_steps -= 1  # the last step borrows from the one before, or a rank would have nothing
         cut = full_steps * batch_size * ranks
         if near is not None:
-            slots = near.in_runs(slots, random)
+            slots = near.in_runs(slots, costs, ranks, random)
             windows = near.windows_of(full_steps * ranks, cut, ranks).repeat(batch_size)
             slots[:cut] = slots[sorted_within(windows, shuffled(cut, random))]
         body = Batches(slots[:cut], np.arange(0, cut + 1, batch_size))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import RandomState
 
-from vlm_data.schedule.arrays import Batches, Costs, Integers, ranked, shuffled
+from vlm_data.schedule.arrays import Batches, Costs, Integers, ranked, shuffled, totals
 from vlm_data.schedule.packing import Room, pack
 
 WINDOW_RUNS = 128
@@ -23,9 +23,23 @@ class Locality(NamedTuple):
     def window(self) -> int:
         return self.length * WINDOW_RUNS
 
-    def in_runs(self, slots: Integers, random: RandomState) -> Integers:
+    def in_runs(self, slots: Integers, costs: Costs | None, world_size: int, random: RandomState) -> Integers:
+        """With costs, runs of like cost are dealt one to a window, so that all windows are alike."""
         runs = self.runs[slots]
-        return slots[ranked(shuffled(int(runs.max()) + 1, random)[runs])]
+        sizes = np.bincount(runs)
+        order = random.permutation(np.flatnonzero(sizes))
+        if costs is not None:
+            windows = world_size * self._per_lane(len(slots), world_size)
+            mean_work = totals(runs, costs["work"][slots], len(sizes))[order] // sizes[order]
+            hand, card = np.divmod(np.arange(len(order), dtype=np.int64), windows)
+            dealt = ranked(-mean_work * random.randint(248, 265, len(order), np.int64))
+            dealt = dealt[sorted_within(hand, shuffled(len(order), random))]
+            window_of = np.empty(len(order), np.int64)
+            window_of[dealt] = card * windows // np.bincount(hand)[hand]  # a short last hand is spread evenly
+            order = order[ranked(window_of)]
+        turn = np.empty(len(sizes), np.int32)
+        turn[order] = np.arange(len(order))
+        return slots[ranked(turn[runs])]
 
     def windows_of(self, batches: int, samples: int, world_size: int) -> Integers:
         """For batches that are in the order of their runs, each one's window. All lanes are cut alike."""
@@ -35,7 +49,8 @@ class Locality(NamedTuple):
         return (np.arange(world_size)[:, None] * per_lane + step_windows).ravel()
 
     def pack(self, slots: Integers, costs: Costs, room: Room, world_size: int, random: RandomState) -> Batches:
-        """`slots` are in runs. Windows have equal tokens, and each hands its emptiest row on to the next."""
+        """Windows have equal tokens, and each hands its emptiest row on to the next."""
+        slots = self.in_runs(slots, costs, world_size, random)
         count = world_size * self._per_lane(len(slots), world_size)
         ends = costs["tokens"][slots].cumsum(dtype=np.int64)
         parts, carried = [], slots[:0]

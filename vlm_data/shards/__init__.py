@@ -8,13 +8,16 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, groupby
+from multiprocessing.pool import ThreadPool
 
 from vlm_data.errors import DataError, Origin
 from vlm_data.fingerprint import digest_of
 from vlm_data.formats.members import split_sample
 from vlm_data.media.stored import StoredMedium
+from vlm_data.remote.file import THREADS
 from vlm_data.shards.facts import Entry, Member
-from vlm_data.shards.shard import RemoteShard, Shard
+from vlm_data.shards.remote_shard import RemoteShard
+from vlm_data.shards.shard import Shard
 from vlm_data.sources import Fetcher, Record, Records
 
 
@@ -27,7 +30,7 @@ class ShardRecords(Records):
             raise DataError(f"{shards[0].name}: the shard holds no records.")
         if remote := [shard for shard in shards if isinstance(shard, RemoteShard)]:
             mean = sum(shard.info.size for shard in shards) / len(self)
-            self.fetcher = Fetcher(self._fetch, mean, remote[0].cache.size)
+            self.fetcher = Fetcher(self._fetch, self._fetch_facts, mean, remote[0].cache.size)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -35,7 +38,7 @@ class ShardRecords(Records):
     def __getitem__(self, index: int) -> Record:
         number = self._shard_of(index)
         shard, index = self._shards[number], index - self._firsts[number]
-        entry, origin = shard.entry(index), Origin(shard.name, index)
+        (entry,), origin = shard.entries([index]), Origin(shard.name, index)
         contents = {
             member.name: _InShard(shard, entry, member) if member.text is None else member.text
             for member in entry.members
@@ -53,9 +56,15 @@ class ShardRecords(Records):
         return bisect_right(self._firsts, index) - 1
 
     def _fetch(self, indices: Sequence[int]) -> None:
-        for number, own in groupby(sorted(indices), self._shard_of):
+        for number, own in groupby(sorted(set(indices)), self._shard_of):
             if isinstance(shard := self._shards[number], RemoteShard):
-                shard.fetch([shard.entry(index - self._firsts[number]) for index in own])
+                shard.fetch(shard.entries([index - self._firsts[number] for index in own]))
+
+    def _fetch_facts(self, indices: Sequence[int]) -> None:
+        shards = [self._shards[number] for number in set(map(self._shard_of, indices))]
+        with ThreadPool(THREADS) as threads:
+            for _ in threads.imap_unordered(lambda shard: shard.entries([0]), shards):
+                pass  # unlike `map`, this ends at the first error
 
 
 class _InShard(StoredMedium):

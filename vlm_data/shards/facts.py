@@ -4,7 +4,7 @@ It is a stored format. `docs/shards.md` describes it, and a change to the struct
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from compression import zstd
 from itertools import accumulate
 from typing import IO, Annotated, NamedTuple
@@ -16,7 +16,7 @@ from vlm_data.media.stored import ImageFacts, VideoFacts
 from vlm_data.sources.data_file import MAX_RECORD_BYTES
 
 VERSION = 1
-MAX_MEMBER_BYTES = 2 * 10**9  # it is read whole
+MAX_MEMBER_BYTES = MAX_FACTS_BYTES = 2 * 10**9  # each may be read whole
 
 _MAGIC = b"VLMFACTS"
 _HEADER = struct.Struct("<8sIIQ8s")  # magic, version, records, the tar's bytes, digest
@@ -77,16 +77,24 @@ def read_summary(file: IO[bytes]) -> Summary:
     return Summary(records, size, digest.hex())
 
 
-def read_entry(file: IO[bytes], summary: Summary, number: int) -> Entry:
+def read_entries(file: IO[bytes], summary: Summary, numbers: Sequence[int]) -> list[Entry]:
+    """`numbers` rise, and lie close together: all between them is read too."""
+    first, count = numbers[0], numbers[-1] - numbers[0] + 2
     try:
-        if read_summary(file) == summary:
-            file.seek(_HEADER.size + 8 * number)
-            start, end = struct.unpack("<2Q", file.read(16))
-            file.seek(start)
-            unpacker = zstd.ZstdDecompressor()
-            frame = file.read(min(abs(end - start), MAX_RECORD_BYTES))
-            if (entry := _decode(unpacker.decompress(frame, 2 * MAX_RECORD_BYTES))).number == number and unpacker.eof:
-                return entry
+        if read_summary(file) != summary:
+            raise DamagedError
+        file.seek(_HEADER.size + 8 * first)
+        offsets = struct.unpack(f"<{count}Q", file.read(8 * count))
+        file.seek(start := offsets[0])
+        frames = memoryview(file.read(min(abs(offsets[-1] - start), MAX_FACTS_BYTES)))
+        return [_unpacked(frames[offsets[n - first] - start : offsets[n - first + 1] - start], n) for n in numbers]
     except struct.error, zstd.ZstdError, msgspec.DecodeError, ValueError, OverflowError:
-        pass
-    raise DamagedError
+        raise DamagedError from None
+
+
+def _unpacked(frame: memoryview, number: int) -> Entry:
+    unpacker = zstd.ZstdDecompressor()
+    entry = _decode(unpacker.decompress(frame, 2 * MAX_RECORD_BYTES))
+    if entry.number != number or not unpacker.eof:
+        raise DamagedError
+    return entry

@@ -7,7 +7,7 @@ import msgspec
 
 from vlm_data.errors import DataError
 from vlm_data.files import written_whole
-from vlm_data.remote.file import MissingError, RemoteFile
+from vlm_data.remote.file import MissingError, Place
 from vlm_data.shards.facts import VERSION, Summary
 
 INDEX_NAME = "shards.index.json"
@@ -50,7 +50,7 @@ def facts_name(tar: str) -> str:
     return f"{tar.removesuffix('.tar')}.facts"
 
 
-def read_index(folder: Path | RemoteFile) -> ShardIndex | None:
+def read_index(folder: Place) -> ShardIndex | None:
     file = folder / INDEX_NAME
     try:
         content = file.read_bytes() if isinstance(file, Path) else file.read_whole(_MAX_BYTES)

@@ -13,8 +13,9 @@ from vlm_data.pool import Workers, default_workers, mapped, tracked
 from vlm_data.remote.file import THREADS, DeniedError, Place, RemoteFile
 from vlm_data.shards.facts import VERSION, DamagedError, Summary, read_summary
 from vlm_data.shards.index import Listed, facts_name, read_index
+from vlm_data.shards.remote_shard import RemoteShard
 from vlm_data.shards.scan import scan
-from vlm_data.shards.shard import LocalShard, RemoteShard, Shard
+from vlm_data.shards.shard import LocalShard, Shard
 
 _WORTH_WORKERS = 256 << 20  # bytes to scan
 

@@ -49,6 +49,7 @@ class Fetcher(NamedTuple):
     """Of remote records."""
 
     fetch: Callable[[Sequence[int]], None]  # brings those at some `Records.places` into the cache
+    fetch_facts: Callable[[Sequence[int]], None]  # only what measuring them needs
     record_bytes: float  # on average
     cache_size: int
 

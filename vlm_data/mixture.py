@@ -12,7 +12,7 @@ from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError, require_positive
 from vlm_data.fingerprint import differences
 from vlm_data.objective import common_objective
-from vlm_data.schedule.arrays import Integers
+from vlm_data.schedule.arrays import Integers, ranked
 from vlm_data.schedule.draw import apportion
 from vlm_data.text.dataset import TokenDataset
 from vlm_data.text.source import WindowSource
@@ -88,9 +88,10 @@ class Mixture:
         firsts, sources = np.cumsum([0, *self.sizes]), list(self.sources.values())
         numbers = firsts.searchsorted(records, "right") - 1
         places = records - firsts[numbers]
-        for number in np.flatnonzero(np.bincount(numbers)):
-            if isinstance(source := sources[number], ConversationDataset):
-                places[numbers == number] = source.records.places(places[numbers == number])
+        order = ranked(numbers)
+        for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            if len(own) and isinstance(source := sources[numbers[own[0]]], ConversationDataset):
+                places[own] = source.records.places(places[own])
         return numbers, places
 
     def counts(self, mean_tokens: Sequence[float] | None) -> list[int]:

@@ -3,6 +3,7 @@
 Members go by what follows the key, such as "json" or "0.jpg". Only JSON and text are parsed, so no data runs as code.
 """
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -87,7 +88,7 @@ def _parsed(key: str, member: str, content: Any) -> Any:
     try:
         if member.endswith("json"):
             return json.loads(content)  # img2dataset writes NaN, which the quicker parser refuses
-        return content.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read().rstrip()
     except UnicodeError:
         raise DataError(f"{key}.{member} is not UTF-8.") from None
     except (ValueError, RecursionError) as error:

@@ -37,6 +37,10 @@ class NoRangesError(Exception):
     """The server sends whole files only."""
 
 
+class _PastTheEndError(Exception):
+    pass
+
+
 class Status(NamedTuple):
     size: int | None
     place: str  # differs between files. It may hold secrets.
@@ -94,12 +98,13 @@ class RemoteFile:
 
     def read(self, start: int, stop: int) -> bytes:
         """It is short where the file is."""
-        with self._asking(stop - start) as (system, limits):
+        with suppress(_PastTheEndError), self._asking(stop - start) as (system, limits):
             if self._is_http:
                 limits["raise_for_status"] = _require_range
             elif not system.async_impl:
                 limits["cache_type"] = "none"  # or it would read megabytes ahead
             return bytes(system.cat_file(self.url, start=start, end=stop, **limits))
+        return b""
 
     def read_whole(self, most: int) -> bytes:
         with suppress(NoRangesError):  # most files take one request
@@ -145,11 +150,12 @@ class RemoteFile:
         kind = self._file_system_class()
         try:
             system = kind(**self._with_defaults(kind))  # fsspec keeps one for each process
-            _systems[id(system)] = system
+            if system.async_impl:
+                _systems[id(system)] = system
             if fresh:
                 system.invalidate_cache(self.url)
             yield system, {"timeout": DEADLINE_SECONDS + size / 1e6} if system.async_impl else {}
-        except NoRangesError, MemoryError:
+        except NoRangesError, _PastTheEndError, MemoryError:
             raise
         except Exception as error:  # each back end has its own
             failure = self._explained(error)
@@ -178,7 +184,7 @@ class RemoteFile:
     def _explained(self, error: BaseException) -> DataError:
         if self._is_http and isinstance(error, FileNotFoundError):
             error = error.__cause__ or error  # fsspec calls every failed look-up that
-        status = getattr(error, "status", None)
+        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, FileNotFoundError) or status == 404:
             return MissingError(f"{self}: no such file.")
         cause = f"HTTP {status}" if self._is_http and status else type(error).__name__
@@ -196,3 +202,6 @@ async def _require_range(response: Any) -> None:
     if response.status == 200:
         response.close()
         raise NoRangesError
+    if response.status == 416:
+        response.close()
+        raise _PastTheEndError

@@ -118,17 +118,24 @@ class _Job:
     def write(self, number: int) -> list[DataError] | DataError:
         """The errors of the records left out, or the one that stops it, which torch would bury if it were raised."""
         tar = self._tar(number)
+        lock = tar.with_name(f".{tar.name}.lock")
+        try:
+            with FileLock(lock):  # a launcher that sets no RANK has all its processes write every shard
+                skipped = [] if self.finished(number) else self._write_with_facts(number, tar)
+        except DataError as error:
+            return error.bare()
+        lock.unlink(missing_ok=True)
+        return skipped
+
+    def _write_with_facts(self, number: int, tar: Path) -> list[DataError]:
         facts = tar.with_name(facts_name(tar.name))
         facts.unlink(missing_ok=True)
         remove_unfinished(tar)
         remove_unfinished(facts)
-        try:
-            with written_whole(tar) as out:
-                skipped = self._write_tar(number, out)
-            with tar.open("rb") as written, written_whole(facts) as out:
-                scan(written, str(tar), out)
-        except DataError as error:
-            return error.bare()
+        with written_whole(tar) as out:
+            skipped = self._write_tar(number, out)
+        with tar.open("rb") as written, written_whole(facts) as out:
+            scan(written, str(tar), out)
         return skipped
 
     def _write_tar(self, number: int, out: BinaryIO) -> list[DataError]:

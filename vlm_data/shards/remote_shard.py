@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO
 
-from vlm_data.errors import DataError, StorageError
+from vlm_data.errors import StorageError
 from vlm_data.remote.cache import Cache
 from vlm_data.remote.file import REQUEST_BYTES, MissingError, NoRangesError, Place, RemoteFile
 from vlm_data.shards.facts import MAX_FACTS_BYTES, DamagedError, Entry, Member, Summary, read_entries
@@ -102,11 +102,9 @@ class RemoteShard(Shard):
         return _whole_members(run, content)
 
     def _request(self, run: Run) -> bytes:
-        try:
+        content = b""
+        with suppress(MissingError):
             content = self._file.read(run[0].start, run[-1].end)
-        except DataError:
-            self._check_remote_size()  # a server may refuse a range past the end
-            raise
         if len(content) != run[-1].end - run[0].start:
             self._check_remote_size()
         return content

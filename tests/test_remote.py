@@ -20,6 +20,7 @@ from support import (
     encoded,
     noise,
     plain_batches,
+    read_all,
     records_in,
     write_jsonl,
     write_tar,
@@ -119,7 +120,7 @@ def test_resuming_is_exact_and_fetches_nothing_earlier(server, store, tiny, tmp_
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert_same_batches(resumed, batches)
     assert sum(server.tar_requests()) < 0.35 * tar_bytes(store)
-    with pytest.raises(ValueError, match=f"locality is {RUN} there and None here"):
+    with pytest.raises(ValueError, match=f"locality is {RUN} there and 1 here"):
         loader(store / "ours", "local").load_state_dict(resumed.state_dict())
 
 
@@ -198,6 +199,29 @@ def test_others_shards_are_fetched_once_until_they_change(server, tiny):
     assert_reads_as_local(f"{server.url}/captions/0.tar", server.folder / "captions/1.tar", tiny)
 
 
+@pytest.mark.parametrize("sends_ranges", [True, False])
+def test_an_edit_shows_where_the_server_sends_no_tag(server, sends_ranges):
+    server.sends_tags, server.sends_ranges = False, sends_ranges
+    for text in ("Old.", "New."):
+        write_tar(server.folder / "0.tar", {"k.txt": text})
+        assert read_all(f"{server.url}/0.tar") == [{"text": text}]
+
+
+def test_remote_shards_are_written_anew_in_few_requests(server, store, tmp_path):
+    vd.write_shards(f"{server.url}/ours", tmp_path / "out", num_workers=0)
+    assert read_all(tmp_path / "out") == read_all(store / "ours") and len(server.tar_requests()) < RECORDS / 2
+
+
+def test_bad_urls_and_options_are_explained(server, tiny):
+    with pytest.raises(vd.DataError, match="must start with its one protocol") as caught:
+        read_all(f"simplecache::{server.url}/ours?key=secret")
+    assert "secret" not in str(caught.value)
+    with pytest.raises(vd.DataError, match="endpoint_url"):
+        vd.ConversationDataset(f"{server.url}/ours", tiny, storage_options={"endpoint_url": "x"})
+    server.fault = lambda name: 403 if name == "0 a.png" else None
+    assert "HTTP 403" in str(vd.ConversationDataset(f"{server.url}/loose/train.jsonl", tiny, on_error="skip")[0].error)
+
+
 def test_a_server_without_ranges_sends_each_shard_once(server, store, tiny, caplog):
     server.sends_ranges = False
     assert_reads_as_local(f"{server.url}/ours", store / "ours", tiny)
@@ -249,7 +273,7 @@ def test_s3(store, tiny, tmp_path, monkeypatch):
     system.mkdir(bucket := f"shards-{time.time_ns()}")
     for file in [*store.glob("ours/shard*"), *store.glob("captions/*"), store / "loose/0 a.png"]:
         system.pipe(f"{bucket}/{file.relative_to(store)}", file.read_bytes())
-    for data in ("ours", "ours/*.tar", "captions"):
+    for data in ("ours", "ours/shard-0?000[0-2].tar", "captions"):
         assert_reads_as_local(
             f"s3://{bucket}/{data}", f"{store}/{data}", tiny, {"num_workers": 2}, storage_options=options
         )

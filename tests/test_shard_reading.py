@@ -108,6 +108,8 @@ LAYOUTS = {
     "text members": ({"k.question.txt": "Q", "k.answer.txt": "A", "k.jpg": A}, {**QA, "image": A}),
     "text from Windows": ({"k.txt": "\ufeffOne.\r\nTwo.\r\n", "k.jpg": A}, {"caption": "One.\nTwo.", "image": A}),
     "JSON from Windows": ({"k.json": json.dumps(QA).encode("utf-16")}, QA),
+    "odd names": ({"__k.txt": "x", "__k.jfif": A, "README.md": b"?"}, {"caption": "x", "image": A}),
+    "an embedding": ({"k.json": {**QA, "images": []}, "k.npy": b"?"}, QA),
     "plain text": ({"k.txt": "Once upon a time."}, {"text": "Once upon a time."}),
     "litter": ({"._k.jpg": b"?", ".DS_Store": b"?", "README": b"?", "__meta__/a.txt": b"?", "k.json": QA}, QA),
 }
@@ -116,7 +118,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_conversations_with_their_members(tiny, tmp_path, layout):
     members, record = LAYOUTS[layout]
-    assert_same_data(write_tar(tmp_path / "0.tar", members), [TWO | record if "images" in record else record], tiny)
+    assert_same_data(write_tar(tmp_path / "0.tar", members), [TWO | record if record.get("images") else record], tiny)
 
 
 def test_a_video_member_and_not_its_thumbnail(tiny, tmp_path):
@@ -149,7 +151,10 @@ BAD_LAYOUTS = {
     r"member k\.jpg twice": [("k.jpg", A), ("k.jpg", B)],
     "in which order": {"k.json": TWO, "k.left.jpg": A, "k.right.jpg": B},
     "but the members of k are": {"k.json": {**TWO, "images": ["x.jpg", "y.jpg"]}, "k.jpg": A},
-    r"k\.npy is not named as an image": {"k.json": TURNS, "k.npy": b"?"},
+    r"k\.heic is not read": {"k.txt": "x", "k.heic": b"?"},
+    "by name or place": {"k.json": {**TWO, "images": ["d/2.jpg", "d/1.jpg"]}, "k.1.jpg": A, "k.2.jpg": B},
+    "another of its members differ": {"k.txt": "x", "k.caption": "y", "k.jpg": A},
+    "its text is empty": {"k.txt": "", "k.jpg": A},
     r"k\.json is not valid JSON": {"k.json": "{"},
     r"k\.txt is not UTF-8": {"k.txt": "é".encode("latin-1"), "k.jpg": A},
     r"k\.jpg is not an image": {"k.txt": "x", "k.jpg": b"<html>"},
@@ -223,7 +228,7 @@ class Trap:
 
 def test_nothing_is_unpickled_extracted_or_run(tiny, tmp_path):
     mark = tmp_path / "mark"
-    members = {"k.json": QA, "k.pyd": pickle.dumps(Trap(mark)), "k.pth": pickle.dumps(Trap(mark))}
+    members = {"k.json": QA, "k.jpg": A, "k.pyd": pickle.dumps(Trap(mark)), "k.pth": pickle.dumps(Trap(mark))}
     members |= {"../mark.json": QA, f"{mark}.txt": "x", "$(mkdir mark).json": QA}
     assert len(plain_batches(vd.ConversationDataset(write_tar(tmp_path / "0.tar", members), tiny), 1)) == 4
     with pytest.raises(vd.DataError, match="never run") as caught:

@@ -34,8 +34,8 @@ from support import (
 from typer.testing import CliRunner
 
 import vlm_data as vd
-from vlm_data import sharding
 from vlm_data.cli import app
+from vlm_data.sharding import job
 from vlm_data.shards.shard import LocalShard
 
 SMALL = {"min_pixels": 56 * 56, "max_pixels": 56 * 84}
@@ -124,10 +124,11 @@ def test_media_in_memory(tiny, tmp_path):
     images = [png, {"bytes": png, "path": "x.png"}, turned, noise(60, 60).convert("LA"), np.array(noise(84, 56))]
     images += [torch.rand(3, 56, 56), tmp_path / "a.jpg", Image.open(tmp_path / "a.jpg")]
     records = [{"messages": chat("Q", "A"), "image": image, "score": np.float32("nan")} for image in images]
-    records += [{"messages": chat("Q", "A"), "video": frames}, {"messages": chat("Q", "A"), "blob": b"\0\1"}]
+    records += [{"messages": chat("<image>?", "A"), "blob": b"\0\1"}]
+    records += [{"messages": chat("Q", "A"), "video": frames, "blob": b"\0\1"}]
     assert_reads_the_same(records, tmp_path / "out", tiny)
     samples = stock_samples(tmp_path / "out")
-    assert (samples[7]["0.jpg"], samples[-1]["0.bin"]) == ((tmp_path / "a.jpg").read_bytes(), b"\0\1")
+    assert (samples[7]["0.jpg"], samples[-1]["4.bin"]) == ((tmp_path / "a.jpg").read_bytes(), b"\0\1")
 
 
 def test_pairs_and_a_users_function(tiny, tmp_path):
@@ -180,15 +181,28 @@ def test_a_bad_record_stops_it_or_is_left_out(tiny, tmp_path, caplog):
         vd.write_shards([{**good, "image": "gone.png"}] * 20, tmp_path / "none", on_error="skip")
 
 
+def test_a_rerun_counts_what_was_left_out_and_takes_what_is_mended(tmp_path):
+    records = [{"messages": chat("Q", "A"), "image": None if number % 10 else "a.png"} for number in range(200)]
+    options = {"media_root": tmp_path, "records_per_shard": 20, "num_workers": 0}
+    for _ in range(3):
+        with pytest.raises(vd.DataError, match="over the error budget"):
+            vd.write_shards(records, tmp_path / "out", on_error="skip", **options)
+    assert vd.write_shards(records, tmp_path / "out", on_error="skip", error_budget=1, **options).skipped == 20
+    with pytest.raises(vd.DataError, match="does not exist"):
+        vd.write_shards(records, tmp_path / "out", **options)
+    noise(56, 56).save(tmp_path / "a.png")
+    assert vd.write_shards(records, tmp_path / "out", **options).records == len(read_all(tmp_path / "out")) == 200
+
+
 def write_until_killed(data, out, at):
-    stow = sharding.stow
+    stow = job.stow
 
     def dying(record, root):
         if record.origin.record == at and (out / "shard-000001.facts").exists():
             os.kill(os.getpid(), signal.SIGKILL)
         return stow(record, root)
 
-    sharding.stow = dying
+    job.stow = dying
     vd.write_shards(data, out, records_per_shard=10, num_workers=0)
 
 

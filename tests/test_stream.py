@@ -9,7 +9,7 @@ import torch
 import torch.distributed as distributed
 import webdataset
 from processes import launch
-from support import assert_same_batches, chat, read_all, records_in, supervised, text_of, write_mixed
+from support import assert_same_batches, chat, encoded, noise, read_all, records_in, supervised, text_of, write_mixed
 
 import vlm_data as vd
 
@@ -41,6 +41,19 @@ def test_a_pipeline_gives_the_loaders_batches(tars, tiny, tmp_path, kind):
     options = {"batch_size": 4, "accumulate": 3}
     loader = vd.Loader(vd.ConversationDataset(tars, tiny), shuffle=False, num_workers=0, **options)
     assert_same_batches(vd.StreamLoader(stream, tiny, num_workers=2 * (kind == "raw"), **options), loader)
+
+
+def test_renamed_members_and_rows_that_are_samples(tiny):
+    picture, options = encoded(noise(56, 56)), {"batch_size": 1, "num_workers": 0}
+    plain = vd.Loader(vd.ConversationDataset([{"image": picture, "caption": "New."}], tiny), **options)
+    for row in (
+        {"__key__": "k", "json": {"caption": "Old."}, "image": picture, "caption": b"New."},
+        {"__key__": "k", "__url__": "a.tar", "png": {"bytes": picture, "path": "k.png"}, "jpg": None, "txt": "New."},
+    ):
+        assert_same_batches(vd.StreamLoader([row], tiny, **options), plain)
+        assert_same_batches(vd.Loader(vd.ConversationDataset([row], tiny), **options), plain)
+    with pytest.raises(vd.DataError, match=r"k\.image_bytes is not read"):
+        list(vd.StreamLoader([{"__key__": "k", "messages": chat("Q", "A"), "image_bytes": picture}], tiny, **options))
 
 
 def test_a_streamed_hugging_face_file(mixed, mixed_file, tiny, tmp_path):

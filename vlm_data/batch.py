@@ -46,11 +46,12 @@ class Batch(dict[str, Any]):
             vars(self).update(_attributes_by_ids.get(ids, ()))
             _attributes_by_ids[ids] = vars(self)
 
-    @property
-    def counts(self) -> dict[str, int]:
-        """Of its "samples", and those that were fitted or "skipped"."""
-        counts = {"samples": len(self.origins) if self.chosen is None else int(self.num_items), **self.fitted}
-        return counts | {"skipped": len(self.skipped)} if self.skipped else counts
+    def count_into(self, stats: Counter[str]) -> None:
+        stats["samples"] += len(self.origins) if self.chosen is None else int(self.num_items)
+        if self.fitted:
+            stats.update(self.fitted)
+        if self.skipped:
+            stats["skipped"] += len(self.skipped)
 
     def __getattr__(self, key: str) -> Any:
         """`batch.input_ids`, as with HF's batches."""

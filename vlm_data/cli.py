@@ -80,7 +80,7 @@ def shard(
     data: Data,
     out: Annotated[str, typer.Argument(help="A new folder, or one whose writing is to go on.")],
     media_root: MediaRoot = None,
-    shard_size: Annotated[float, typer.Option(min=0.001, help="About how many MB a shard has.")] = 256,
+    shard_size: Annotated[float, typer.Option(min=0.001, max=1e6, help="About how many MB a shard has.")] = 256,
     records_per_shard: Annotated[int | None, typer.Option(min=1, help="Instead of a size.")] = None,
     on_error: OnError = "raise",
     error_budget: ErrorBudget = 0.01,

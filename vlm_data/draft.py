@@ -28,6 +28,8 @@ class Draft:
         allowance: how many errors its samples add to the error budget.
     """
 
+    ends_window = True
+
     def __init__(
         self,
         family: Family,
@@ -64,7 +66,6 @@ class Draft:
                 blank.array[...] = 0
                 self._dummies.append(dummy)
                 self._plans.append(plan)
-        self.ends_window = True
         self._num_items: float | None = None if samples else 1.0  # or filler's loss would be 0 / 0
 
     def divide_loss_by(self, num_items: float) -> None:

@@ -90,9 +90,8 @@ class Loader:
         is_remote = any(self._mixture.fetchers)
         if locality is None:
             locality = default_run(self._mixture) if is_remote and shuffle else 1
-        run = None if locality == 1 else locality
         self._batching = Batching(
-            batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media, run
+            batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media, locality
         )
         if num_workers is None:
             num_workers = default_workers() if len(self._mixture.windows) < len(self._mixture.sources) else 0
@@ -209,7 +208,7 @@ class Loader:
 
         drafts = self._drafts(plan, rank, epoch, first_step)
         for step, batch in enumerate(finish_on(self._device, self._dtype, drafts), first_step + 1):
-            self.stats.update(batch.counts)
+            batch.count_into(self.stats)
             batch.ends_window = step % self.accumulate == 0 or step == plan.steps
             self._legs, self._is_restored = [*earlier, Leg(world_size, step)], False
             if step == plan.steps:

@@ -14,7 +14,7 @@ from braceexpand import braceexpand
 from vlm_data.errors import DataError
 from vlm_data.files import PathLike, Storage, find_files
 from vlm_data.remote.file import Place, RemoteFile
-from vlm_data.remote.urls import is_url, redact
+from vlm_data.remote.urls import is_url, redact, redact_all
 from vlm_data.shards import ShardRecords
 from vlm_data.shards.opening import ShardOpener
 from vlm_data.sources import ENDINGS, FileRecords, HuggingFaceRecords, MemoryRecords, Records, container_of
@@ -66,6 +66,8 @@ def place_of(name: PathLike, storage: Storage) -> Place:
         raise DataError(f"a Path has spoiled this {joined[1]}:// URL. Give it as a string.")
     if text.startswith("file://"):
         return Path(url2pathname(text, require_scheme=True))
+    if "://" in text and not is_url(text):
+        raise DataError(f"{redact_all(text)!r}: a URL must start with its one protocol, as in s3://bucket/folder.")
     return RemoteFile(text, storage.options) if is_url(text) else Path(text)
 
 
@@ -91,7 +93,7 @@ def _find(place: Place, opener: ShardOpener) -> list[Place]:
         if not place.expanduser().is_dir():
             return list(find_files(place, (), _KINDS))
         place = place.expanduser()
-    elif "*" in str(place):
+    elif place.is_glob:
         if not (matches := place.matches()):
             raise DataError(f"{place}: no such file.")
         return list(matches)

@@ -37,7 +37,7 @@ class Batching:
     shuffle: bool
     seed: int
     dummy_media: bool | None
-    locality: int | None = None  # None is a full shuffle
+    locality: int = 1  # which is a full shuffle
 
     def __post_init__(self) -> None:
         if (self.batch_size is None) == (self.max_tokens is None):
@@ -48,7 +48,7 @@ class Batching:
             raise ValueError("max_patches is a limit on packed rows, and needs max_tokens.")
         if self.batch_size is None and self.group_by_length:
             raise ValueError("group_by_length needs batch_size. Packed rows have no padding to save.")
-        if self.locality is not None and not self.shuffle:
+        if self.locality > 1 and not self.shuffle:
             raise ValueError("locality is a kind of shuffle, and cannot apply with shuffle=False.")
 
     def has_dummy(self, world_size: int) -> bool:
@@ -224,7 +224,7 @@ class Planner:
         return Draw(self._mixture.sizes, self._counts, self._batching.seed, costs)
 
     def _locality(self, records: Integers | None) -> Locality | None:
-        if (run := self._batching.locality) is None:
+        if (run := self._batching.locality) == 1:
             return None
         sources, places = self._mixture.places(np.arange(self._draw.size) if records is None else records)
         runs = np.zeros(len(self._sources) + 1, np.int64)
@@ -242,7 +242,7 @@ class Planner:
                 batching.seed,
                 batching.group_by_length,
                 None if room is None or costs is None else self._draw.ceiling(costs, room.dummy),
-                self._locality(self._draw.records(0)) if room and batching.locality else None,
+                self._locality(self._draw.records(0)) if room else None,
             )
         return self._schedules[world_size]
 

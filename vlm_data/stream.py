@@ -21,8 +21,7 @@ from vlm_data.draft import Draft
 from vlm_data.errors import DataError, Origin, require_positive
 from vlm_data.faults import ErrorBudget
 from vlm_data.fingerprint import digest_of
-from vlm_data.formats.listed import MEDIA_KEYS
-from vlm_data.formats.members import is_text, kind_of, split_sample
+from vlm_data.formats.members import with_members
 from vlm_data.index.build import cost_of
 from vlm_data.layout import Layout
 from vlm_data.planner import Batching, row_limit
@@ -105,7 +104,7 @@ class StreamLoader:
         groups = self._rows(samples, room) if room else batched(samples, self._batching.batch_size or 1, strict=False)
         drafts = mapped(drafter, groups, self._workers, pin_memory=self._device.type == "cuda")
         for batch in finish_on(self._device, self._dtype, self._in_step(drafts, drafter, world_size, budget)):
-            self.stats.update(batch.counts)
+            batch.count_into(self.stats)
             yield batch
         self._epoch += 1
 
@@ -223,22 +222,9 @@ class _CurrentRecord(Records):
         return 1
 
     def __getitem__(self, index: int) -> Record:
-        if not (isinstance(self.item, Mapping) and "__key__" in self.item):
-            return Record(self.item, Origin("the stream", self.number), self.folders[0])
-        key = str(self.item["__key__"])
-        origin = Origin(f"the stream's sample {key}", self.number)
-        given = {str(name): value for name, value in self.item.items() if value is not None and str(name)[:2] != "__"}
-        contents = {
-            name: value["bytes"] if isinstance(value, Mapping) and value.keys() == {"bytes", "path"} else value
-            for name, value in given.items()
-            if is_text(name) or kind_of(name) or (isinstance(value, bytes) and name not in MEDIA_KEYS)
-        }
-        try:
-            fields, members = split_sample(key, contents)
-        except DataError as error:
-            raise error.at(origin) from None
-        fields |= {name: value for name, value in given.items() if name not in contents}  # put there by a `map`
-        return Record(fields, origin, self.folders[0], members=members)
+        key = self.item.get("__key__") if isinstance(self.item, Mapping) else None
+        origin = Origin("the stream" if key is None else f"the stream's sample {key}", self.number)
+        return with_members(Record(self.item, origin, self.folders[0]))
 
     def digest(self) -> str:
         return ""

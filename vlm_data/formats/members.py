@@ -19,7 +19,7 @@ from vlm_data.media.video.frame_list import STILL_NAME, numbered
 from vlm_data.sources import Members, Record
 
 ALIASES = "__members__"  # a field that maps names in the record to members
-VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|ts|mpe?g|flv|wmv|ogv|mxf|ivf|y4m)$")
+VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|ts|mpe?g|flv|wmv|ogv|3gp|mxf|ivf|y4m)$")
 
 _TEXT_NAME = re.compile(r"\.(json|txt|text|cls|caption)$")
 _SOUND_NAME = re.compile(r"\.(wav|flac|mp3|m4a|ogg|opus)$")
@@ -38,7 +38,9 @@ def is_text(member: str) -> bool:
 
 def kind_of(member: str) -> Kind | None:
     name = f".{member}"
-    return "image" if STILL_NAME.search(name) or name.endswith(".gif") else "video" if VIDEO_NAME.search(name) else None
+    if STILL_NAME.search(name) or name.endswith((".gif", ".image", ".img")):
+        return "image"
+    return "video" if VIDEO_NAME.search(name) or name.endswith(".video") else None
 
 
 def split_sample(key: str, contents: Mapping[str, Any]) -> tuple[dict[str, Any], Members]:
@@ -49,15 +51,38 @@ def split_sample(key: str, contents: Mapping[str, Any]) -> tuple[dict[str, Any],
     if not isinstance(fields, dict | list):
         raise DataError(f"{key}.json must hold a record or a list of messages, not {fields!r:.40}.")
     fields = {"messages": fields} if isinstance(fields, list) else dict(fields)
-    kinds = set(map(kind_of, media))
-    plain = "caption" if kinds - {None} else "text"
+    kinds, named = set(map(kind_of, media)), dict[str, Any]()
     for member, content in texts.items():
-        fields[member.rpartition(".")[0] or ("label" if member == "cls" else plain)] = content
+        name = member.rpartition(".")[0] or ("label" if member == "cls" else "caption" if kinds - {None} else "text")
+        if named.setdefault(name, content) != content:
+            raise DataError(f'{key}.{member} and another of its members differ, and both would be its "{name}".')
     if "video" not in kinds and (sounds := [member for member in media if _SOUND_NAME.search(f".{member}")]):
-        fields["audio"] = sounds
+        named["audio"] = sounds
     if not isinstance(aliases := fields.pop(ALIASES, None) or {}, Mapping):
         raise DataError(f'"{ALIASES}" in {key}.json must be an object.')
-    return fields, Members(key, media, aliases)
+    return fields | named, Members(key, media, aliases)
+
+
+def with_members(record: Record) -> Record:
+    """A row that is a sample, as webdataset and Hugging Face give them, becomes one with members."""
+    if record.members is not None or not (isinstance(record.fields, Mapping) and "__key__" in record.fields):
+        return record
+    contents: dict[str, Any] = {}
+    others: dict[str, Any] = {}  # fields that a user's `map` put there
+    for name, value in record.fields.items():
+        if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
+            value = value["bytes"] or value["path"]
+        if value is not None and not (name := str(name)).startswith("__"):
+            is_medium = isinstance(value, bytes) or (kind_of(name) and not isinstance(value, str | list))
+            if is_text(name) or is_medium:
+                contents[name] = value
+            if name not in contents or name in MEDIA_KEYS:
+                others[name] = value
+    try:
+        fields, members = split_sample(str(record.fields["__key__"]), contents)
+    except DataError as error:
+        raise error.at(record.origin) from None
+    return record._replace(fields=fields | others, members=members)
 
 
 def read_record(record: Record, *, chats_only: bool = False) -> Example:
@@ -67,7 +92,7 @@ def read_record(record: Record, *, chats_only: bool = False) -> Example:
 
 
 def name_members(record: Record, *, chats_only: bool = False) -> Naming:
-    fields, members = record.fields, record.members
+    fields, members = (record := with_members(record)).fields, record.members
     if members is None or not members.media:
         return Naming(fields, read_example(fields, chats_only=chats_only), {})
     try:
@@ -77,6 +102,11 @@ def name_members(record: Record, *, chats_only: bool = False) -> Naming:
             raise
         example = None
     if example is None or not example.media:
+        if not any(map(kind_of, members.media)) and not {"audio", "images"} & tidied(fields).keys():
+            raise DataError(
+                f"the member {members.key}.{next(iter(members.media))} is not read, so the record has no media. "
+                'Name it in "images" or "videos", or if it is neither, give the record "images": [] with convert=.'
+            )
         fields = {**tidied(fields), **_listed(members, example)}
         example = read_example(fields, chats_only=chats_only)
     return Naming(fields, example, _matched(example.media, members))
@@ -100,9 +130,6 @@ def _listed(members: Members, example: Example | None) -> dict[str, list[str]]:
     found = {kind: [member for member in members.media if kind_of(member) == kind] for kind in _KINDS}
     turns = [turn for turn in example.conversation.turns if turn.role != "assistant"] if example else []
     tagged = [kind for kind in _KINDS if any(count_tags(turn, f"<{kind}>") for turn in turns)]
-    if tagged and not any(found.values()):
-        unread = f"{members.key}.{next(iter(members.media))}"
-        raise DataError(f"the text has <{tagged[0]}>, but {unread} is not named as an image or video is.")
     if len(tagged) == 1:  # LLaVA-Video marks a video with <image>, and images under <video> are its frames
         kind: Kind = "video" if tagged == ["video"] or not found["image"] else "image"
         found = {kind: found[kind] or found["image"]}
@@ -128,7 +155,12 @@ def _matched(parts: list[MediaPart], members: Members) -> dict[str, Any]:
                 raise DataError(
                     f"it names the {kind}s {list(names)!r:.100}, but the members of {members.key} are {spare!r:.100}."
                 )
-            matched.update(zip(names, _in_order(members.key, spare), strict=True))
+            ordered, bases = _in_order(members.key, spare), [name.rpartition("/")[2].lower() for name in names]
+            if bases != ordered and sorted(bases) == sorted(ordered):
+                raise DataError(
+                    f"it is not known if {list(names)!r:.100} mean {members.key}'s members by name or place."
+                )
+            matched.update(zip(names, ordered, strict=True))
     content = members.media.get
     return {name: content(one) if isinstance(one, str) else list(map(content, one)) for name, one in matched.items()}
 

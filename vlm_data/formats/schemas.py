@@ -120,7 +120,8 @@ def _document(record: Mapping[str, Any], prompt: Messages) -> Messages:
     if prompt:
         raise DataError(f"it has a question but no answer, so there is nothing to train on. {keys} {_OWN_FUNCTION}")
     if (text := one_of(record, ("text", "caption"))) is None:
-        raise DataError(f"{_what_it_is(record)} {keys}")
+        is_blank = "" in (record.get("text"), record.get("caption"))
+        raise DataError("its text is empty." if is_blank else f"{_what_it_is(record)} {keys}")
     if "question_id" in record:
         raise DataError("it is not training data, but one question or answer of an evaluation set.")
     if isinstance(text, str) and _WRITTEN_PAIR.match(text):

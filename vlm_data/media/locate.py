@@ -16,7 +16,7 @@ import requests
 import urllib3
 
 from vlm_data.errors import DataError
-from vlm_data.remote.file import Place, RemoteFile
+from vlm_data.remote.file import DeniedError, Place, RemoteFile
 from vlm_data.remote.urls import redact
 
 MAX_MEDIA_BYTES = 512 << 20
@@ -79,7 +79,10 @@ def _below(folder: Place, name: str) -> tuple[Path | bytes, str]:
 
 
 def _fetched(file: RemoteFile) -> tuple[bytes, str]:
-    return file.read_whole(MAX_MEDIA_BYTES), str(file)
+    try:
+        return file.read_whole(MAX_MEDIA_BYTES), str(file)
+    except DeniedError as error:
+        raise DataError(error.cause) from None  # of this one file, so it may be skipped
 
 
 def _decode_data_url(url: str) -> bytes:

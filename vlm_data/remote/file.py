@@ -1,6 +1,7 @@
 """A file or folder behind a URL. fsspec and its back ends retry; this bounds the wait and words what still fails."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -71,6 +72,10 @@ class RemoteFile:
     def parent(self) -> RemoteFile:
         path, query = self._path_and_query
         return RemoteFile(path.rstrip("/").rpartition("/")[0] + query, self.options)
+
+    @property
+    def is_glob(self) -> bool:
+        return re.search(r"://[^/]*/.*[*?\[]", str(self)) is not None
 
     def status(self) -> Status:
         with self._asking(fresh=True) as (system, limits):
@@ -188,7 +193,8 @@ class RemoteFile:
         if isinstance(error, FileNotFoundError) or status == 404:
             return MissingError(f"{self}: no such file.")
         cause = f"HTTP {status}" if self._is_http and status else type(error).__name__
-        if not self._is_http and str(self) == self.url and str(error):
+        is_harmless = type(error) in (TypeError, ValueError) if self._is_http else str(self) == self.url
+        if is_harmless and str(error):
             cause += f" ({redact_all(str(error)):.300})"
         is_denied = isinstance(error, PermissionError) or status in (401, 403)
         return (DeniedError if is_denied else StorageError)(f"cannot read {self}: {cause}.")

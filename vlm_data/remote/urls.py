@@ -16,7 +16,8 @@ def redact(url: str) -> str:
     """Drop the user, password and query, where signed URLs keep their secrets."""
     scheme, separator, rest = url.partition("://")
     rest = rest[login.end() :] if (login := _USER_AND_PASSWORD.match(rest)) else rest
-    return scheme + separator + rest.partition("?")[0].partition("#")[0]
+    has_query = scheme.lower().startswith("http") or "=" in rest  # in a store, "?" is a glob's, or part of a name
+    return scheme + separator + (rest.partition("?")[0].partition("#")[0] if has_query else rest)
 
 
 def redact_all(text: str) -> str:

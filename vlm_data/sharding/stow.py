@@ -15,7 +15,7 @@ from vlm_data.conversation import MediaPart, identity_of
 from vlm_data.errors import DataError
 from vlm_data.formats import Example
 from vlm_data.formats.media import read_media
-from vlm_data.formats.members import ALIASES, VIDEO_NAME, name_members, read_record, split_sample
+from vlm_data.formats.members import ALIASES, VIDEO_NAME, name_members, read_record, split_sample, with_members
 from vlm_data.media.image import decode, format_of, probe
 from vlm_data.media.locate import REFERENCES, Root, locate
 from vlm_data.media.stored import StoredMedium, loaded
@@ -32,7 +32,7 @@ _ENDINGS |= {"mpeg": "mpg", "asf": "wmv", "ogg": "ogv", "yuv4mpegpipe": "y4m"}
 
 def stow(record: Record, root: Root) -> dict[str, bytes]:
     """The result is read back, and must give the very conversation that the record does."""
-    fields, example, members = name_members(record)
+    fields, example, members = name_members(record := with_members(record))
     sample = _Sample(root, members)
     for part in example.media:
         sample.add_medium(part)
@@ -93,6 +93,8 @@ class _Sample:
                 renamed.add(identity)
                 return self.names[identity]
             if isinstance(value, bytes | bytearray | memoryview | Image.Image):  # no medium, but not to be lost
+                if not self.contents:  # a member that stood alone would be taken for a medium
+                    return _encoded(value)
                 return self.names.setdefault(identity, self._add("bin", _encoded(value)))
             if isinstance(value, np.ndarray | np.generic | torch.Tensor):
                 return plain(value.tolist())

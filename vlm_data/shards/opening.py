@@ -1,6 +1,7 @@
 """From tar files to shards: by their folder's index, or else by scanning them once."""
 
 import os
+import sys
 from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import IO, NamedTuple
 
 from vlm_data.errors import DataError
 from vlm_data.files import Storage, made_once, remove_other_versions
-from vlm_data.fingerprint import digest_of
+from vlm_data.fingerprint import digest, digest_of
 from vlm_data.pool import Workers, default_workers, mapped, tracked
-from vlm_data.remote.file import THREADS, DeniedError, Place, RemoteFile
+from vlm_data.remote.file import THREADS, DeniedError, NoRangesError, Place, RemoteFile
 from vlm_data.shards.facts import VERSION, DamagedError, Summary, read_summary
 from vlm_data.shards.index import Listed, facts_name, read_index
 from vlm_data.shards.remote_shard import RemoteShard
@@ -18,6 +19,7 @@ from vlm_data.shards.scan import scan
 from vlm_data.shards.shard import LocalShard, Shard
 
 _WORTH_WORKERS = 256 << 20  # bytes to scan
+_SAMPLED_BYTES = 1 << 20
 
 
 class _Unlisted(NamedTuple):
@@ -84,7 +86,12 @@ class ShardOpener:
             place, version = str(tar.absolute()), repr([size, status.st_mtime_ns])
             copy = digest_of([status.st_ctime_ns, status.st_ino])  # a copy may keep size and time
         else:
-            (size, place, version, _), copy = tar.status(), ""
+            (size, place, version, is_stamped), copy = tar.status(), ""
+            if not is_stamped:  # tars are padded, so an edit often keeps the size
+                try:
+                    version += digest(tar.read(0, _SAMPLED_BYTES))
+                except NoRangesError:
+                    version += digest(tar.read_whole(sys.maxsize))
         folder = self._storage.cache / "shards" / digest_of([place])
         return _Unlisted(tar, size, folder / f"{digest_of([VERSION, version])}-{copy}.facts")
 

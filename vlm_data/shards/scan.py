@@ -1,6 +1,7 @@
 """Reading a tar once, to learn its facts. Members are read into memory, and never extracted."""
 
 import io
+import re
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from vlm_data.shards.facts import MAX_MEMBER_BYTES, Entry, Member, write_facts
 from vlm_data.sources import Record
 from vlm_data.sources.data_file import MAX_RECORD_BYTES
 
+_NO_SAMPLE = re.compile(r"(\./)?(__[^/]*__/|__MACOSX/|README\.|LICEN[CS]E\.)")
 _MOST_PADDING = 4 << 20  # more zeros than that are an unfinished download
 
 
@@ -51,8 +53,8 @@ def _samples(headers: Iterator[tarfile.TarInfo]) -> list[tuple[str, list[Member]
     for header in headers:
         folder, slash, base = header.name.rpartition("/")
         stem, _, name = base.partition(".")
-        if header.isdir() or not (stem and name) or header.name.removeprefix("./").startswith("__"):
-            continue  # such as macOS's "._" files, and WebDataset's "__meta__"
+        if header.isdir() or not (stem and name) or _NO_SAMPLE.match(header.name):
+            continue  # macOS's "._" files have no stem
         key, name = folder + slash + stem, name.lower()
         if not header.isreg() or header.issparse():
             raise DataError(f"{header.name} is a link or a special file. Make the tar with -h and --hard-dereference.")

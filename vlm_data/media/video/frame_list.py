@@ -13,7 +13,7 @@ from vlm_data.media.image import ImageInput, ProbedImage, probe
 from vlm_data.media.locate import Root
 from vlm_data.media.video.timeline import Timeline
 
-STILL_NAME = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|avif|jp2|ppm|pgm)$", re.IGNORECASE)
+STILL_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|tiff?|avif|jp2|ppm|pgm)$", re.IGNORECASE)
 _MOST_STRETCH = 0.03
 
 

@@ -7,7 +7,7 @@ import torch
 
 from vlm_data.batch import Batch
 from vlm_data.draft import Draft
-from vlm_data.errors import DataError
+from vlm_data.errors import DataError, raising
 from vlm_data.pool import one_ahead
 
 
@@ -17,15 +17,12 @@ def require_float(dtype: torch.dtype) -> None:
 
 
 def finish_on(device: torch.device, dtype: torch.dtype, drafts: Iterable[Draft | DataError]) -> Iterator[Batch]:
-    """Yield finished batches. An error in `drafts` is raised in its turn."""
+    """An error in `drafts` is raised in its turn."""
     if device.type == "cuda":
         batches = _finish_beside_compute(device, dtype, drafts)
     else:
         batches = (draft if isinstance(draft, DataError) else draft.finish(device, dtype) for draft in drafts)
-    for batch in batches:
-        if isinstance(batch, DataError):
-            raise batch
-        yield batch
+    return raising(batches)
 
 
 def _finish_beside_compute(

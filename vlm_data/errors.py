@@ -1,6 +1,6 @@
 """The error for bad data, and the place in the data that it points to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import NamedTuple
@@ -57,6 +57,14 @@ def passing_bad_record() -> Iterator[None]:
         raise
     except DataError:
         pass
+
+
+def raising[Result](results: Iterable[Result | DataError]) -> Iterator[Result]:
+    """Workers return their errors, since torch would bury a raised one in a traceback. Each is raised in its turn."""
+    for result in results:
+        if isinstance(result, DataError):
+            raise result
+        yield result
 
 
 def require_unicode(text: str) -> None:

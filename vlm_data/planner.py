@@ -242,7 +242,7 @@ class Planner:
                 batching.seed,
                 batching.group_by_length,
                 None if room is None or costs is None else self._draw.ceiling(costs, room.dummy),
-                self._locality(self._draw.records(0)) if room else None,
+                self._locality(self._draw.records(0)) if room and batching.locality > 1 else None,
             )
         return self._schedules[world_size]
 

@@ -21,6 +21,8 @@ from vlm_data.sources import Fetcher
 _RUN_BYTES, _SHORTEST_RUN, _LONGEST_RUN = 1 << 20, 16, 128
 _MOST_BYTES = 2 << 30  # ahead, for one rank
 _CACHE_SHARE = 1 / 3  # that a node's ranks fill ahead, so that nothing is evicted before it is read
+_KNOWN_SHARE, _ASKED_SHARE = 0.8, 0.2  # of all that may be ahead
+_WINDOWS_AHEAD = 2.5  # a run's records are due within two
 
 
 def default_run(mixture: Mixture) -> int:
@@ -77,12 +79,12 @@ class ReadAhead:
             for order in orders:
                 known.append((order, *self._gather(order.records, gathering)))
                 loads["known"] += known[-1][2]
-                while known and loads["known"] > 0.8:
+                while known and loads["known"] > _KNOWN_SHARE:
                     ask()
-                while len(asked) > 1 and loads["asked"] > 0.2:
+                while len(asked) > 1 and loads["asked"] > _ASKED_SHARE:
                     yield take()
             while known or asked:
-                while known and (len(asked) < 2 or loads["asked"] <= 0.2):
+                while known and (len(asked) < 2 or loads["asked"] <= _ASKED_SHARE):
                     ask()
                 yield take()
 
@@ -98,4 +100,4 @@ class ReadAhead:
                 requests[key] = gathering[key] = gathering.get(key) or _Request(fetcher)
                 requests[key].places.append(place)
                 size += fetcher.record_bytes
-        return requests, max(size / self._most_bytes, len(records) / (2.5 * WINDOW_RUNS * self._run))
+        return requests, max(size / self._most_bytes, len(records) / (_WINDOWS_AHEAD * WINDOW_RUNS * self._run))

@@ -18,7 +18,7 @@ from vlm_data.batch import Batch
 from vlm_data.datasets import ConversationDataset
 from vlm_data.device import finish_on, require_float
 from vlm_data.draft import Draft
-from vlm_data.errors import DataError, Origin, require_positive
+from vlm_data.errors import DataError, Origin, raising, require_positive
 from vlm_data.faults import ErrorBudget
 from vlm_data.fingerprint import digest_of
 from vlm_data.formats.members import with_members
@@ -139,7 +139,7 @@ class StreamLoader:
         self, drafts: Iterable[Draft | DataError], drafter: _Drafter, world_size: int, budget: ErrorBudget
     ) -> Iterator[Draft]:
         """A window at a time. A rank's error reaches the others, who would otherwise wait for it."""
-        own, is_first = _raising(drafts), True
+        own, is_first = raising(drafts), True
         while True:
             window, failure = [], None
             try:
@@ -159,7 +159,7 @@ class StreamLoader:
                 if is_first:
                     raise DataError("the stream gave no records. A generator can be read only once.")
                 return
-            window += _raising(drafter([]) for _ in range(steps - len(window)))
+            window += raising(drafter([]) for _ in range(steps - len(window)))
             for draft in window:
                 draft.divide_loss_by(max(sum(report.items for report in reports), 1) / world_size / self.accumulate)
                 draft.ends_window = draft is window[-1]
@@ -189,13 +189,6 @@ def _check(reports: list[_Report]) -> None:
             "Every rank's stream gives the same records. Split it, with webdataset's nodesplitter=split_by_node or "
             "datasets.distributed.split_dataset_by_node."
         )
-
-
-def _raising(drafts: Iterable[Draft | DataError]) -> Iterator[Draft]:
-    for draft in drafts:
-        if isinstance(draft, DataError):
-            raise draft
-        yield draft
 
 
 @dataclass

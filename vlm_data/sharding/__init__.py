@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock
 
-from vlm_data.errors import DataError, passing_bad_record, require_positive
+from vlm_data.errors import DataError, passing_bad_record, raising, require_positive
 from vlm_data.faults import ErrorBudget, share_to_skip
 from vlm_data.files import PathLike, Storage, cache_folder
 from vlm_data.fingerprint import digest_of
@@ -83,9 +83,7 @@ def write_shards(
     workers = Workers(cores_per_rank() if num_workers is None else num_workers)
     results = mapped(job.write, missing, workers.at_most(len(missing) if len(missing) > 1 else 0))
     spent = ErrorBudget(budget)
-    for skipped in tracked(results, f"Writing {len(missing):,} shards", len(missing), shown=len(missing) > 1):
-        if isinstance(skipped, DataError):
-            raise skipped
+    for skipped in tracked(raising(results), f"Writing {len(missing):,} shards", len(missing), shown=len(missing) > 1):
         spent.spend(skipped)
 
     with FileLock(folder / _LOCK_NAME):  # or an older list could replace another rank's newer one

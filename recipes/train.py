@@ -45,7 +45,7 @@ def main() -> None:
             optimizer.zero_grad()
             if step % 10 == 0 or step in (1, len(loader)):
                 print(f"epoch {epoch}  step {step}/{len(loader)}  loss {loss.item():.4f}")
-    print(dict(loader.stats))
+    print(loader.stats)
 
     if args.output:
         model.save_pretrained(args.output)

@@ -87,7 +87,7 @@ def test_fitting_is_logged_and_counted_across_workers(tiny, caplog):
     records = [{"messages": chat((noise(448, 448), "Q"), "A")}] * 11 + [{"messages": chat("Q", "A", "Z" * 300, "B")}]
     dataset = vd.ConversationDataset(records, tiny, max_length=200)
     list(loader := vd.Loader(dataset, batch_size=4, num_workers=2))
-    assert loader.stats == {"samples": 12, "shrunk": 11, "shortened": 1}
+    assert loader.stats.items() >= {"samples": 12, "shrunk": 11, "shortened": 1, "truncated": 0}.items()
     list(dataset)
     assert [message.split(":")[0] for message in caplog.messages] == [f"record data[{n}]" for n in (0, 9, 11)]
 

@@ -20,7 +20,8 @@ class Batch(dict[str, Any]):
         origins: each sample's source, record, row and span, in order.
         fitted: how many samples were "shrunk", "shortened" or "truncated" to fit.
         skipped: the error of each sample that `on_error="skip"` left out.
-        supervised: how many of its tokens count in the loss.
+        tokens: how many its samples have, without padding and dummies.
+        supervised: how many of those count in the loss.
         num_items: what its own loss is a mean over: those tokens, or with weighting or pairs, its samples' counts.
         num_items_in_batch: from a `Loader`, what the summed loss is divided by. A key too, if the model takes it.
         shift_labels: the targets, in batches with windows of text. A key too, if the model takes it.
@@ -35,7 +36,7 @@ class Batch(dict[str, Any]):
         self.origins: list[Origin | None] = []
         self.fitted: Counter[str] = Counter()
         self.skipped: list[DataError] = []
-        self.supervised = 0
+        self.tokens = self.supervised = 0
         self.num_items_in_batch: float | None = None
         self.num_items: float = 0
         self.ends_window = True
@@ -46,12 +47,10 @@ class Batch(dict[str, Any]):
             vars(self).update(_attributes_by_ids.get(ids, ()))
             _attributes_by_ids[ids] = vars(self)
 
-    def count_into(self, stats: Counter[str]) -> None:
-        stats["samples"] += len(self.origins) if self.chosen is None else int(self.num_items)
-        if self.fitted:
-            stats.update(self.fitted)
-        if self.skipped:
-            stats["skipped"] += len(self.skipped)
+    @property
+    def samples(self) -> int:
+        """A preference pair is one."""
+        return len(self.origins) if self.chosen is None else int(self.num_items)
 
     def __getattr__(self, key: str) -> Any:
         """`batch.input_ids`, as with HF's batches."""

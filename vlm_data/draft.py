@@ -54,6 +54,7 @@ class Draft:
         self._chosen = [side.is_chosen for side in sides] if layout.objective == "preference" else None
         self._fitted = [action for sample in samples for action in sample.fitted]
         self.supervised = sum([sample.supervised for sample in self._samples])
+        self._tokens = sum([len(side.tokens.ids) for side in sides])
         self.items: float = self.supervised
         if layout.objective is not None:
             self.items = count_items(layout.objective, [sample.tokens.supervised for sample in samples])
@@ -82,7 +83,7 @@ class Draft:
         batch.origins, batch.skipped = list(self._placed_origins()), self.skipped
         if self._fitted:
             batch.fitted.update(self._fitted)
-        batch.supervised, batch.num_items_in_batch = self.supervised, self._num_items
+        batch.tokens, batch.supervised, batch.num_items_in_batch = self._tokens, self.supervised, self._num_items
         batch.num_items, batch.chosen, batch.ends_window = self.items, self._chosen, self.ends_window
         if self._layout.objective is not None:
             for key in {"labels", "shift_labels", "loss_weights"} & batch.keys():

@@ -2,7 +2,6 @@
 
 import logging
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -24,12 +23,13 @@ from vlm_data.pool import Workers, default_workers, mapped
 from vlm_data.ranks import Group, Ranks, has_group, launched_world_size, resolve_ranks
 from vlm_data.read_ahead import ReadAhead, default_run
 from vlm_data.state import Leg, State
+from vlm_data.tally import HasStats, Tally
 from vlm_data.workers import Drafter, Orders
 
 logger = logging.getLogger("vlm_data")
 
 
-class Loader:
+class Loader(HasStats):
     """Padded batches or packed rows, ready for `model(**batch)`.
 
     A plain iterable and not a DataLoader, so that frameworks do not shard or slice it again. A full pass moves
@@ -50,9 +50,6 @@ class Loader:
         group: the data-parallel process group or device mesh.
         accumulate: batches to an optimizer step. Divide each loss by it, in a short last window too.
         dummy_media: as in `Collator`.
-
-    Attributes:
-        stats: this rank's "samples" so far, and how many were "shrunk", "shortened", "truncated" or "skipped".
     """
 
     def __init__(
@@ -85,7 +82,7 @@ class Loader:
         require_positive(accumulate=accumulate)
 
         self.dataset, self.accumulate = dataset, int(accumulate)
-        self.stats: Counter[str] = Counter()
+        self._tally = Tally()
         self._mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
         is_remote = any(self._mixture.fetchers)
         if locality is None:
@@ -192,7 +189,7 @@ class Loader:
         return sum(leg.steps for leg in earlier) + self._current_planner.plan(self._epoch, legs).steps
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._around(self._pass())
+        return self._around(self._tally.counting(self._pass(), self._batching.max_tokens))
 
     def _pass(self) -> Iterator[Batch]:
         rank, world_size, _ = self._start()
@@ -208,7 +205,6 @@ class Loader:
 
         drafts = self._drafts(plan, rank, epoch, first_step)
         for step, batch in enumerate(finish_on(self._device, self._dtype, drafts), first_step + 1):
-            batch.count_into(self.stats)
             batch.ends_window = step % self.accumulate == 0 or step == plan.steps
             self._legs, self._is_restored = [*earlier, Leg(world_size, step)], False
             if step == plan.steps:

@@ -1,7 +1,6 @@
 """Batches from an iterable that the user made. Its records are not known ahead, so the ranks confer at every step."""
 
 import operator
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import batched, islice
@@ -32,11 +31,12 @@ from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.arrays import COSTS, chance, ranked
 from vlm_data.schedule.packing import Room, pack
 from vlm_data.sources import Record, Records
+from vlm_data.tally import HasStats, Tally
 
 _COMPARED = 64  # records, to see that ranks have different ones
 
 
-class StreamLoader:
+class StreamLoader(HasStats):
     """As `Loader`, for a `webdataset` pipeline, a Hugging Face streaming dataset or any other iterable of records.
 
     The iterable shuffles, and gives each rank its own records. A pass goes on until every rank's has ended, and a rank
@@ -76,7 +76,7 @@ class StreamLoader:
             raise ValueError("split_turns counts every record's answers first, which a stream does not allow.")
         if world_size not in (None, 1):
             raise ValueError("world_size may only be 1, for one rank alone. For some of the ranks, give their group.")
-        self.records, self.accumulate, self.stats = records, accumulate, Counter[str]()
+        self.records, self.accumulate, self._tally = records, accumulate, Tally()
         self._batching = Batching(batch_size, max_tokens, max_patches, False, True, operator.index(seed), dummy_media)
         self._current = _CurrentRecord()
         self._dataset = ConversationDataset(self._current, processor, **options)
@@ -103,9 +103,8 @@ class StreamLoader:
         samples = self._samples(rank, room, budget)
         groups = self._rows(samples, room) if room else batched(samples, self._batching.batch_size or 1, strict=False)
         drafts = mapped(drafter, groups, self._workers, pin_memory=self._device.type == "cuda")
-        for batch in finish_on(self._device, self._dtype, self._in_step(drafts, drafter, world_size, budget)):
-            batch.count_into(self.stats)
-            yield batch
+        batches = finish_on(self._device, self._dtype, self._in_step(drafts, drafter, world_size, budget))
+        yield from self._tally.counting(batches, self._batching.max_tokens)
         self._epoch += 1
 
     def _samples(self, rank: int, room: Room | None, budget: ErrorBudget) -> Iterator[Sample]:

@@ -99,7 +99,7 @@ class WindowDraft(Draft):
         self._numbers, self._file, self._name = numbers, file, name
         self.supervised = targets.size - (seen and seen * (len(numbers) - numbers.count(0)))
         self._family, self._pixels, self._fitted = _TEXT, {}, []
-        self._layout, self.items, self._chosen = _PADDED, self.supervised, None
+        self._layout, self.items, self._chosen, self._tokens = _PADDED, self.supervised, None, inputs.size
         self.skipped, self.allowance, self._num_items = [], 0, None
 
     def _integer_inputs(self) -> dict[str, Any]:

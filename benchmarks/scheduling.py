@@ -18,6 +18,7 @@ from workloads import BATCH_SIZE, MIX, QWEN_SETTINGS, assets, write_mix
 import vlm_data as vd
 from vlm_data.index import Index
 from vlm_data.pool import Workers, default_workers
+from vlm_data.report.figures import epoch_of, loads_of
 from vlm_data.schedule import Schedule
 from vlm_data.schedule.arrays import Batches
 from vlm_data.schedule.packing import Room
@@ -57,10 +58,9 @@ def report(name: str, batches: Batches, ranks: int, costs: np.ndarray, kinds: np
     def by_step(values: np.ndarray) -> np.ndarray:
         return np.pad(values, (0, -len(values) % ranks)).reshape(-1, ranks)
 
-    tokens, useful = by_step(batches.reduce(costs["tokens"])), by_step(batches.reduce(costs["work"]))
-    places = by_step(batches.reduce(costs["tokens"], np.maximum) * batches.sizes) if padded else tokens
-    spent = useful + places - tokens
-    fill = tokens.sum() / (places.sum() if padded else ROOM.tokens * batches.total)
+    tokens, places, spent = map(by_step, loads_of(batches, costs, padded=padded))
+    useful = spent - places + tokens
+    epoch = epoch_of(batches, costs, ranks, *((None, BATCH_SIZE) if padded else (ROOM.tokens, None)))
     # How far the share of a kind, or of image tokens, strays from its share of the epoch.
     parts = [costs["tokens"] * (kinds == kind) for kind in range(len(MIX))] + [costs["patches"] // 4]
     by_part = np.stack([by_step(batches.reduce(part)).sum(1) for part in parts])[:, :-1]
@@ -69,7 +69,7 @@ def report(name: str, batches: Batches, ranks: int, costs: np.ndarray, kinds: np
         stretches = by_part[:, : by_part.shape[1] // length * length].reshape(len(parts), -1, length).sum(2)
         *of_kinds, of_images = 100 * (stretches / stretches[:-1].sum(0)).std(1)
         drifts.append(f"{max(of_kinds):.1f} / {of_images:.1f}")
-    figures = [fill, spent.mean(1).sum() / spent.max(1).sum(), useful.mean(1).sum() / spent.max(1).sum()]
+    figures = [epoch.fill, epoch.balance, useful.mean(1).sum() / spent.max(1).sum()]
     print(f"| {ranks} | {name} |", " | ".join([*(f"{figure:.2%}" for figure in figures), *drifts]), "|", flush=True)
 
 

@@ -21,6 +21,8 @@ import requests
 from shard_pipelines import energon_hf, ours, stream, webdataset_hf
 from workloads import WORKLOADS, assets, write_records
 
+from vlm_data.report.measure import time_pass
+
 SHARDS = 12  # so that 1, 2, 3, 4 or 6 workers of a peer get equal shares
 RANKS = 4  # in the count of bytes
 
@@ -45,11 +47,8 @@ def time_one_pass(name: str, pipeline: str, data: str, workers: int, options: di
     with tempfile.TemporaryDirectory() as cache:
         checkpoint = assets() / "checkpoints" / workload.checkpoint
         opened = PIPELINES[pipeline][1](workload, checkpoint, data, workers, cache, **options)
-        start, samples, tokens = time.perf_counter(), 0, 0
-        for batch in opened():
-            samples += len(getattr(batch, "origins", batch["input_ids"]))
-            tokens += int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
-        return {"speed": samples / (time.perf_counter() - start), "samples": samples, "tokens": tokens}
+        timed = time_pass(batch for open_data in [opened] for batch in open_data())  # so that opening is timed too
+        return {"speed": timed.samples / timed.seconds, "samples": timed.samples, "tokens": timed.tokens}
 
 
 def measure(name: str, pipeline: str, data: str, workers: int, **options: int) -> dict[str, float]:

@@ -11,8 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,20 +19,13 @@ import psutil
 from pipelines import PEERS, PIPELINES, VIDEO_PEERS, contenders
 from workloads import WORKLOADS, assets, write_records
 
+from vlm_data.report.measure import PeakMemory, time_pass
+
 
 def time_one_pass(name: str, pipeline: str, data: Path, workers: int, device: str) -> float:
-    import torch
-
     workload = replace(WORKLOADS[name], device=device)
     batches = PIPELINES[pipeline](workload, assets() / "checkpoints" / workload.checkpoint, data, workers)
-    torch.ones(1, device=device)  # starting a GPU is no part of loading
-    start = time.perf_counter()
-    for batch in batches:
-        for value in (batch or {}).values():
-            if torch.is_tensor(value):
-                value.to(device, non_blocking=True)
-    torch.ones(1, device=device).item()  # waits for the copies
-    return len(batches.dataset) / (time.perf_counter() - start)
+    return len(batches.dataset) / time_pass(batches, device).seconds
 
 
 def check_same_output(name: str, data: Path) -> None:
@@ -61,17 +52,9 @@ def measure_speed(name: str, pipeline: str, data: Path, workers: int, device: st
 
 def measure_memory(name: str, pipeline: str, data: Path, workers: int, device: str) -> float:
     """Peak MB in a pass of its own, since sampling slows it: the process tree's PSS, with all shared memory."""
-    before = psutil.virtual_memory().shared
-    process = psutil.Popen(_command("time", name, pipeline, str(data), workers, device), stdout=subprocess.DEVNULL)
-    peak = 0
-    while process.poll() is None:
-        with suppress(psutil.Error, OSError):
-            private = sum(map(_pss_without_shared_memory, [process, *process.children(recursive=True)]))
-            peak = max(peak, private + psutil.virtual_memory().shared - before)
-        time.sleep(0.02)
-    if process.returncode:
-        raise RuntimeError(f"{pipeline} failed on {name}.")
-    return peak / 1e6
+    with PeakMemory(with_own=False) as peak:
+        measure_speed(name, pipeline, data, workers, device)
+    return peak.total / 1e6
 
 
 def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
@@ -89,11 +72,6 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> None:
     for p in pipelines:
         memory = measure_memory(name, p, trial, best[p], options.device)
         print(f"| {name} | {p} | {best[p]} | {speeds[p]:,.1f} | {speeds[p] / peer:.2f}x | {memory:,.0f} |", flush=True)
-
-
-def _pss_without_shared_memory(process: psutil.Process) -> int:
-    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(("Pss_Anon:", "Pss_File:")))
 
 
 def _command(*task: object) -> list[str]:

@@ -147,7 +147,7 @@ def test_the_command_writes_a_file_that_opens_anywhere_and_overwrites_nothing(tm
         file.chmod(mode)
         assert f"{len(joined(hf, TEXTS))} tokens" in CliRunner().invoke(app, [*command, str(output)]).output
     refused = CliRunner().invoke(app, [*command, str(file)])
-    assert (refused.exit_code, file.read_bytes()) == (1, LINES) and "Delete it" in refused.output
+    assert (refused.exit_code, file.read_bytes()) == (2, LINES) and "Delete it" in refused.output
     file.unlink()
     moved = output.rename(tmp_path / "moved")
     assert opened(moved).tokens.tolist() == opened(moved, None).tokens.tolist() == joined(hf, TEXTS)

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from vlm_data.mixture import Mixture as Mixture
     from vlm_data.preference import PreferenceDataset as PreferenceDataset
     from vlm_data.processor import Processor as Processor
+    from vlm_data.report.bench import bench as bench
+    from vlm_data.report.check import check as check
+    from vlm_data.report.show import show as show
     from vlm_data.sample import Sample as Sample
     from vlm_data.sharding import write_shards as write_shards
     from vlm_data.stream import StreamLoader as StreamLoader
@@ -55,10 +58,13 @@ _MODULES = {
     "StreamLoader": "stream",
     "TokenDataset": "text.dataset",
     "batch_loss": "loss",
+    "bench": "report.bench",
     "calibration_set": "calibration",
+    "check": "report.check",
     "from_dataset_info": "catalogs.llama_factory",
     "from_internvl_meta": "catalogs.internvl",
     "preference_logprobs": "loss",
+    "show": "report.show",
     "token_losses": "loss",
     "write_shards": "sharding",
 }

@@ -1,7 +1,7 @@
 """What a model is given."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,6 +11,10 @@ from vlm_data.errors import DataError, Origin
 IGNORE_INDEX = -100
 
 _attributes_by_ids = WeakIdKeyDictionary()
+
+
+class Displays(Protocol):
+    def html(self, item: Any) -> str | None: ...
 
 
 class Batch(dict[str, Any]):
@@ -30,6 +34,9 @@ class Batch(dict[str, Any]):
         loss_weights: with `loss_weighting`, the weight of each place of `token_losses`.
         chosen: from a `PreferenceDataset`, whether each of `origins` is a chosen answer.
     """
+
+    viewer: Displays | None = None
+    laid_out: Any = None  # for that: its `Layout`, and its samples' `Tokens`
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -51,6 +58,9 @@ class Batch(dict[str, Any]):
     def samples(self) -> int:
         """A preference pair is one."""
         return len(self.origins) if self.chosen is None else int(self.num_items)
+
+    def _repr_html_(self) -> str | None:
+        return None if self.viewer is None else self.viewer.html(self)
 
     def __getattr__(self, key: str) -> Any:
         """`batch.input_ids`, as with HF's batches."""

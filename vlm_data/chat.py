@@ -53,7 +53,7 @@ class ChatEncoder:
         chatml: QwenChatML | None,
     ) -> None:
         """`media_text` stands for an image or video in a document, which has no template to write that."""
-        self._tokenizer, self._chatml = tokenizer, chatml
+        self._tokenizer, self._chatml, self._variables = tokenizer, chatml, variables
         self._template = Template(source, {**tokenizer.template_variables, **variables}, tokenizer.control_tokens)
         escape = Escaper([*tokenizer.control_tokens, self._template.header, SEAM, *(old for old, _ in markup)])
         self._writer = MessageWriter(self._template, escape)
@@ -111,6 +111,13 @@ class ChatEncoder:
         ids = self._encode(text)
         return EncodedChat(ids, [], self._find_slots(ids, conversation))
 
+    def for_hf(self, conversation: Conversation) -> dict[str, Any] | str:
+        """The arguments of `apply_chat_template`, or a document's text."""
+        if conversation.turns[0].role == "document":
+            return self._document_text(conversation.turns[0])
+        _, _, messages, tools = self._prepare(conversation)
+        return {**self._variables, **dict(conversation.variables), "conversation": messages, "tools": tools}
+
     def trained_whole(self, chat: EncodedChat, media: Sequence[MediaPart]) -> EncodedChat:
         """All is trained but the media, and the tokens that open and close those."""
         edges = [0]
@@ -129,18 +136,21 @@ class ChatEncoder:
             raise DataError(
                 "its text has a chat template's marks, which would be learned as plain text. Give its messages."
             )
+        ending = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        ids = [*tokenizer.prefix, *self._encode(self._marked_up(self._document_text(turn))), *ending]
+        chat = self.trained_whole(EncodedChat(ids, [], self._find_slots(ids, conversation)), conversation.media)
+        weights = [(*span, turn.weights[0]) for span in chat.answers if turn.weights != (1,)]
+        least = min([*chat.media_slots, _SHORTEST_DOCUMENT])
+        return chat._replace(weights=weights, endings=[end for _, end in chat.answers if end > least])
+
+    def _document_text(self, turn: Turn) -> str:
         content = ""
         for is_text, run in groupby(turn.parts, lambda part: isinstance(part, str)):
             parts: list[Any] = list(run)
             content += (
                 self._writer.text("".join(parts)) if is_text else "".join(self._media_text[p.kind] for p in parts)
             )
-        ending = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        ids = [*tokenizer.prefix, *self._encode(self._marked_up(content)), *ending]
-        chat = self.trained_whole(EncodedChat(ids, [], self._find_slots(ids, conversation)), conversation.media)
-        weights = [(*span, turn.weights[0]) for span in chat.answers if turn.weights != (1,)]
-        least = min([*chat.media_slots, _SHORTEST_DOCUMENT])
-        return chat._replace(weights=weights, endings=[end for _, end in chat.answers if end > least])
+        return content
 
     def _prepare(self, conversation: Conversation) -> tuple[Template, list[Turn], list[Message], list[Any] | None]:
         writer, template = self._writer, self._template

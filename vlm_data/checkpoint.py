@@ -17,7 +17,7 @@ _UNSET_LENGTH = 10**12  # a tokenizer with no limit reports a huge one
 class Checkpoint:
     def __init__(self, name: str, folder: Path | None, hf_tokenizer: Any = None) -> None:
         self.name = name
-        self._folder = folder
+        self.folder = folder
         self._hf_tokenizer = hf_tokenizer
         self.tokenizer_settings = self._json("tokenizer_config.json")
         self.config = self._json("config.json")
@@ -90,21 +90,21 @@ class Checkpoint:
     def load_tokenizer(self) -> Any:
         if self._hf_tokenizer is not None:
             return self._hf_tokenizer
-        assert self._folder is not None
+        assert self.folder is not None
         if "auto_map" not in self.tokenizer_settings:
             # Given no config, AutoTokenizer would look for a remote one's class.
             config = PreTrainedConfig() if "auto_map" in self.config and "llm_config" in self.config else None
-            return AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
-        if (self._folder / "tokenizer.json").is_file():
-            return PreTrainedTokenizerFast.from_pretrained(self._folder)
-        if (self._folder / "tokenizer.model").is_file():
-            return load_sentencepiece(self._folder / "tokenizer.model", self.tokenizer_settings)
+            return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
+        if (self.folder / "tokenizer.json").is_file():
+            return PreTrainedTokenizerFast.from_pretrained(self.folder)
+        if (self.folder / "tokenizer.model").is_file():
+            return load_sentencepiece(self.folder / "tokenizer.model", self.tokenizer_settings)
         raise FileNotFoundError(f"{self.name} has neither tokenizer.json nor tokenizer.model.")
 
     def _text(self, file: str) -> str | None:
-        if self._folder is None or not (self._folder / file).is_file():
+        if self.folder is None or not (self.folder / file).is_file():
             return None
-        return (self._folder / file).read_text("utf-8-sig")
+        return (self.folder / file).read_text("utf-8-sig")
 
     def _json(self, file: str) -> dict[str, Any]:
         try:

@@ -103,8 +103,8 @@ class ConversationDataset(Dataset[Sample]):
         if max_length is None:
             max_length = processor.context_length or sys.maxsize
         self.limit = LengthLimit(max_length, overflow, min_media_fraction)
-        self._storage = storage = Storage(self.cache_dir, cache_size, storage_options or {})
-        self._media_root = open_media_root(media_root, storage)
+        self.storage = storage = Storage(self.cache_dir, cache_size, storage_options or {})
+        self.media_root = open_media_root(media_root, storage)
         self.records = open_records(data, storage)
         self.code_version = version("vlm-data"), version_of(convert)  # part of the key of what is cached
         if convert is not None:
@@ -119,7 +119,7 @@ class ConversationDataset(Dataset[Sample]):
 
     @property
     def media_folders(self) -> Sequence[Place]:
-        return self.records.folders if self._media_root is None else [self._media_root]
+        return self.records.folders if self.media_root is None else [self.media_root]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class ConversationDataset(Dataset[Sample]):
             return self.skip(error)
         for action in sample.fitted:
             self._report(action, sample, limit)
-        sample.error_budget = self.error_budget
+        sample.error_budget, sample.viewer = self.error_budget, self.processor.viewer
         if self._augment is not None:
             sample.augment = partial(augmented, self._augment, seed)
         return sample
@@ -156,7 +156,7 @@ class ConversationDataset(Dataset[Sample]):
                 record.verify()
             example = read_record(record, chats_only=self.processor.chatml is not None)
             sides = self._sides(example, record.answer)
-            root = MediaRoot(self._media_root or record.folder, self._storage.options)
+            root = MediaRoot(self.media_root or record.folder, self.storage.options)
             sample = self.processor.maker.sample(list(sides.values()), root, limit, self._train_on == "all")
             for side, is_chosen in zip(sample.sides, sides, strict=True):
                 side.origin, side.objective, side.is_chosen = origin, self.objective, is_chosen
@@ -167,6 +167,19 @@ class ConversationDataset(Dataset[Sample]):
         except DataError as error:
             error.origin = error.origin and self._in_source(error.origin)
             raise error.at(origin) from error.__cause__
+
+    def origin(self, index: int) -> Origin:
+        try:
+            return self._in_source(self.records[index].origin)
+        except DataError as error:
+            return self._in_source(error.origin or Origin(None, index))
+
+    def conversations(self, index: int) -> list[Conversation]:
+        """What a good record's sample is made from: one, or a pair's two."""
+        record = self.records[index]
+        return list(
+            self._sides(read_record(record, chats_only=self.processor.chatml is not None), record.answer).values()
+        )
 
     def may_skip(self, error: DataError) -> bool:
         return self.error_budget is not None and not isinstance(error, StorageError)

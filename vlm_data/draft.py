@@ -1,19 +1,18 @@
 """A batch as it leaves a worker: decoded and resized, but still uint8 and unpadded, an eighth of its final size."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from vlm_data.batch import Batch
+from vlm_data.batch import Batch, Displays
 from vlm_data.buffers import PixelBuffer
 from vlm_data.errors import DataError, Origin, StorageError
 from vlm_data.families.base import Family
 from vlm_data.layout import Layout
-from vlm_data.media.image import ProbedImage
 from vlm_data.objective import count_items
-from vlm_data.sample import Medium, Sample, Tokens
-from vlm_data.transforms.plans import MediaPlan, VideoPlan
+from vlm_data.sample import Sample, Tokens, frames_of
+from vlm_data.transforms.plans import MediaPlan
 
 FILLER_LENGTH = 2
 
@@ -29,6 +28,7 @@ class Draft:
     """
 
     ends_window = True
+    viewer: Displays | None = None
 
     def __init__(
         self,
@@ -81,6 +81,7 @@ class Draft:
         """Lay out the tokens, and normalise the pixels on `device`, where they arrive as uint8."""
         batch = Batch(self._integer_inputs())
         batch.origins, batch.skipped = list(self._placed_origins()), self.skipped
+        batch.viewer, batch.laid_out = self.viewer, (self._layout, self._samples)
         if self._fitted:
             batch.fitted.update(self._fitted)
         batch.tokens, batch.supervised, batch.num_items_in_batch = self._tokens, self.supervised, self._num_items
@@ -108,11 +109,8 @@ class Draft:
         return inputs | self._family.media_inputs(self._plans, bool(self._dummies)) if self._plans else inputs
 
     def _placed_origins(self) -> Iterator[Origin | None]:
-        row = start = 0
-        for origin, sample in zip(self._origins, self._samples, strict=False):
-            end = start + len(sample.ids)
-            yield None if origin is None else Origin(*origin, row, (start, end))
-            row, start = (0, end) if self._layout.form == "packed" else (row + 1, 0)
+        for origin, (row, start, sample) in zip(self._origins, self._layout.places(self._samples), strict=False):
+            yield None if origin is None else Origin(*origin, row, (start, start + len(sample.ids)))
 
     def _decode(self, samples: Sequence[Sample]) -> list[Sample]:
         """Fill the pixel buffers, and return the samples that could be read."""
@@ -149,7 +147,7 @@ class Draft:
                 key = self._family.pixel_key(plan)
                 out = buffers[key].array[done[key] : done[key] + plan.cells]
                 if (first := decoded.setdefault(id(medium), out)) is out:
-                    frames = _frames(medium, plan)
+                    frames = frames_of(medium, plan)
                     frames = frames if sample.augment is None else sample.augment(frames, number)
                     self._family.transform.cut_frames(frames, plan, out)
                 else:
@@ -160,13 +158,6 @@ class Draft:
         assert self._family.transform is not None
         shape = (sum(plan.cells for plan in plans), *self._family.transform.cell_shape(plans[0].kind))
         return PixelBuffer.empty(shape, shared=shared)
-
-
-def _frames(medium: Medium, plan: MediaPlan) -> Iterable[ProbedImage]:
-    if isinstance(medium, ProbedImage):
-        return [medium]
-    assert isinstance(plan, VideoPlan)
-    return medium.frames(plan.picks)
 
 
 def _cells(pixels: PixelBuffer | torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
+from traceback import walk_tb
 from typing import NamedTuple
 
 
@@ -65,6 +66,13 @@ def raising[Result](results: Iterable[Result | DataError]) -> Iterator[Result]:
         if isinstance(result, DataError):
             raise result
         yield result
+
+
+def refused_by(error: BaseException) -> list[str]:
+    """The library's functions that an error has passed through, as "module.name", from where it was raised."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    names = [f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames[::-1]]
+    return [name.removeprefix("vlm_data.") for name in names if name.startswith("vlm_data.")]
 
 
 def require_unicode(text: str) -> None:

@@ -35,7 +35,7 @@ class ChatTokenizer(Tokenizer):
         self.template_variables: dict[str, str] = {**named, "own_bos": named["bos_token"] if adds_bos else ""}
 
     def decode_chat(self, ids: Sequence[int], *, skip_control: bool) -> str:
-        return self.decode([id_ for id_ in ids if id_ >= 0 and not (skip_control and id_ in self._control_ids)])
+        return self.decode([id_ for id_ in ids if id_ >= 0 and not (skip_control and id_ in self.control_ids)])
 
     def for_plain_text(self) -> Tokenizer:
         """One that leaves `MARK` in."""
@@ -48,9 +48,9 @@ class ChatTokenizer(Tokenizer):
     def _adapt(self, spec: Spec) -> None:
         self._unadapted = spec.normalizer, copy.deepcopy(spec.added_tokens)
         self.control_tokens = list(filter(self._is_control, self.added_ids))
-        self._control_ids = frozenset(self.added_ids[token] for token in self.control_tokens)
+        self.control_ids = frozenset(self.added_ids[token] for token in self.control_tokens)
         for token in spec.added_tokens:
-            token["normalized"] &= token["id"] not in self._control_ids
+            token["normalized"] &= token["id"] not in self.control_ids
         unmark = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
         spec.normalizer = {"type": "Sequence", "normalizers": [unmark, *filter(None, [spec.normalizer])]}
 

@@ -1,13 +1,14 @@
 """Boxes and points: from a source image's pixels to a model's text, and back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vlm_data.conversation import Box, Conversation, MediaPart, Part, Ref
 from vlm_data.errors import DataError
 
 type Size = tuple[int, int]  # width and height
+type Placed = tuple[int, tuple[float, ...]]  # the number of a box's image, and its coordinates as they are written
 
 _OVERSHOOT = 0.02  # of a side. Annotation tools let boxes slip a little over the edge.
 _N = r"\s*(-?\d{1,6}(?:\.\d+)?)\s*"
@@ -50,20 +51,25 @@ def is_grounded(conversation: Conversation) -> bool:
     return False
 
 
+def place_boxes(conversation: Conversation, canvases: Sequence[Canvas]) -> Iterator[Placed]:
+    shown = 0
+    for part in (part for turn in conversation.turns for part in turn.parts):
+        shown += isinstance(part, MediaPart) and part.kind == "image"
+        if isinstance(part, Box):
+            number = max(shown - 1, 0) if part.image is None else part.image
+            if number >= len(canvases):
+                raise DataError(f"a box is for image {number}, counted from 0, but it has {len(canvases)} images.")
+            yield number, tuple(_to_model(part, canvases[number]))
+
+
 def write_boxes(conversation: Conversation, notation: Notation, canvases: Sequence[Canvas]) -> Conversation:
     """`canvases` has one for each of the conversation's images."""
-    turns, shown = [], 0
+    turns, placed = [], place_boxes(conversation, canvases)
     for turn in conversation.turns:
         parts: list[Part] = []
         for before, part in zip([None, *turn.parts], turn.parts, strict=False):
-            shown += isinstance(part, MediaPart) and part.kind == "image"
             if isinstance(part, Box):
-                number = max(shown - 1, 0) if part.image is None else part.image
-                if number >= len(canvases):
-                    raise DataError(f"a box is for image {number}, counted from 0, but it has {len(canvases)} images.")
-                text = (notation.box if len(part.coordinates) == 4 else notation.point).format(
-                    *_to_model(part, canvases[number])
-                )
+                text = (notation.box if len(part.coordinates) == 4 else notation.point).format(*next(placed)[1])
                 if isinstance(before, Box):
                     closing, opening, between = notation.seam
                     parts[-1], text = str(parts[-1]).removesuffix(closing), between + text.removeprefix(opening)

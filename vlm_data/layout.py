@@ -21,6 +21,9 @@ class Layout(NamedTuple):
     has_documents: bool = False  # a sample may hold several, so padded rows need boundaries too
     objective: Objective = None
 
+    def places(self, samples: Sequence[Tokens]) -> _Places:
+        return (_in_one_row(samples, None, 0) if self.form == "packed" else _in_rows(samples, ()))[1]
+
     def inputs(
         self, family: Family, pad_id: int, samples: Sequence[Tokens], dummies: Sequence[Tokens]
     ) -> dict[str, Any]:

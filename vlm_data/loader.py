@@ -83,10 +83,10 @@ class Loader(HasStats):
 
         self.dataset, self.accumulate = dataset, int(accumulate)
         self._tally = Tally()
-        self._mixture = dataset if isinstance(dataset, Mixture) else Mixture([dataset])
+        self._mixture = Mixture.of(dataset)
         is_remote = any(self._mixture.fetchers)
         if locality is None:
-            locality = default_run(self._mixture) if is_remote and shuffle else 1
+            locality = default_run(self._mixture) if shuffle else 1
         self._batching = Batching(
             batch_size, max_tokens, max_patches, group_by_length, shuffle, operator.index(seed), dummy_media, locality
         )

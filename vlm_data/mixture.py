@@ -1,7 +1,9 @@
 """Several datasets as one, in set proportions."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -55,8 +57,10 @@ class Mixture:
         if not isinstance(datasets, Sequence | Mapping):
             raise TypeError(f"Mixture takes a list or dict of datasets, not {type(datasets).__name__}.")
         named = datasets.items() if isinstance(datasets, Mapping) else enumerate(datasets)
-        self.sources = {name: _open(data, name) for name, data in named}
+        self.datasets: dict[Any, Source] = dict(named)
+        self.sources: dict[int | str, OpenSource] = {name: _open(data, name) for name, data in self.datasets.items()}
         self.sizes = [len(source) for source in self.sources.values()]
+        self._firsts, self._listed = [0, *accumulate(self.sizes)], list(self.sources.values())
         if not self.sizes or not all(self.sizes):
             raise DataError("a dataset holds no records.")
         if by not in ("samples", "tokens"):
@@ -76,6 +80,10 @@ class Mixture:
         for source in self.windows:
             source.batcher = self.batcher
 
+    @classmethod
+    def of(cls, dataset: Source | Mixture) -> Mixture:
+        return dataset if isinstance(dataset, Mixture) else cls([dataset])
+
     def __len__(self) -> int:
         return self.epoch_size
 
@@ -83,9 +91,14 @@ class Mixture:
     def weighs_tokens(self) -> bool:
         return self.by == "tokens" and self.weights is not None
 
+    def locate(self, record: int) -> tuple[OpenSource, int]:
+        """For a record numbered through all sources, its source and its number there."""
+        number = bisect_right(self._firsts, record) - 1
+        return self._listed[number], record - self._firsts[number]
+
     def places(self, records: Integers) -> tuple[Integers, Integers]:
         """For records numbered through all sources, each one's source and its place as that is stored."""
-        firsts, sources = np.cumsum([0, *self.sizes]), list(self.sources.values())
+        firsts, sources = np.array(self._firsts), self._listed
         numbers = firsts.searchsorted(records, "right") - 1
         places = records - firsts[numbers]
         order = ranked(numbers)
@@ -151,4 +164,4 @@ def _common_batcher(sources: Mapping[int | str, OpenSource]) -> Batcher:
             if not all(map(text.vocabulary.agrees_with, vocabularies)):
                 raise ValueError(f"The tokens of source {name!r} are from another vocabulary than the other sources'.")
             vocabularies.append(text.vocabulary)
-    return first or Batcher(next(iter(texts.values())).pad_id)
+    return first or next(Batcher(text.pad_id, text.viewer) for text in texts.values())

@@ -51,8 +51,8 @@ def open_records(data: Any, storage: Storage) -> Records:
     return ShardRecords(opener.open(tars))
 
 
-def open_media_root(media_root: PathLike | None, storage: Storage) -> Place | None:
-    root = None if media_root is None else place_of(media_root, storage)
+def open_media_root(media_root: PathLike | Place | None, storage: Storage) -> Place | None:
+    root = media_root if media_root is None or isinstance(media_root, RemoteFile) else place_of(media_root, storage)
     if isinstance(root, Path) and not (root := root.expanduser().absolute()).is_dir():
         raise DataError(f"media_root {media_root} is not a folder.")
     return root

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -99,11 +99,29 @@ def row_limit(dataset: OpenSource, room: Room | None) -> LengthLimit:
     return replace(limit, max_patches=(room and room.patches) or sys.maxsize)
 
 
+def room_before_indexing(mixture: Mixture, batching: Batching, world_size: int = 1) -> Room | None:
+    """As if the data had one kind of media. A row that is too short for that, or for a window, is refused."""
+    room = batching.room(mixture.batcher.dummies(batching.has_dummy(world_size), both_kinds=False))
+    for source in mixture.windows:
+        source.costs(row_limit(source, room))
+    return room
+
+
+class CostTables(Protocol):
+    @property
+    def digests(self) -> dict[str, str]: ...
+
+    def costs(self, limit: LengthLimit | None = None) -> Costs: ...
+
+
 class Planner:
-    def __init__(self, mixture: Mixture, batching: Batching, workers: Workers) -> None:
+    def __init__(
+        self, mixture: Mixture, batching: Batching, workers: Workers, indexes: Sequence[CostTables] = ()
+    ) -> None:
+        """`indexes` stand in for the sources' own."""
         self._mixture, self._batching, self._workers = mixture, batching, workers
         self._sources = list(mixture.sources.values())
-        self._indexes = [
+        self._indexes = indexes or [
             Index(data, workers) if isinstance(data, ConversationDataset) else data for data in self._sources
         ]
         self._costs: dict[Room | None, Costs] = {}

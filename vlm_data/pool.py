@@ -15,8 +15,10 @@ from rich.progress import track
 from torch.utils.data import DataLoader, Dataset
 
 from vlm_data.ranks import cores_per_rank
+from vlm_data.schedule.arrays import Integers
 
 _MOST_DEFAULT_WORKERS = 8
+FEW_PARTS = 4  # not worth starting workers for
 
 # A forked process that let go of its copy of a DataLoader would stop its parent's workers.
 _pools: WeakSet[DataLoader[Any]] = WeakSet()
@@ -31,6 +33,27 @@ class Workers(NamedTuple):
 
     def at_most(self, number: int) -> Workers:
         return self._replace(number=min(self.number, number))
+
+    def for_parts(self, count: int) -> Workers:
+        return self.at_most(count if count > FEW_PARTS else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """Records' numbers, cut into jobs for workers."""
+
+    indices: Integers | range
+    least: int = 64
+
+    def __len__(self) -> int:
+        return -(-len(self.indices) // self._size)
+
+    def __getitem__(self, number: int) -> Integers | range:
+        return self.indices[number * self._size : (number + 1) * self._size]
+
+    @property
+    def _size(self) -> int:
+        return min(max(len(self.indices) // 256, self.least), 128 * self.least)
 
 
 def default_workers() -> int:

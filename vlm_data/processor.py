@@ -29,6 +29,7 @@ from vlm_data.sample import Sample, Tokens
 from vlm_data.sample_maker import SampleMaker
 from vlm_data.transforms.plans import MediaPlan, VideoPlan
 from vlm_data.transforms.video import MediaTransform
+from vlm_data.view import Viewer
 from vlm_data.work import WorkModel
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
@@ -55,7 +56,7 @@ class Processor(Batcher):
         box_format: Literal["markup", "plain"] | None = None,
         **settings: Any,
     ) -> None:
-        self._name = checkpoint.name
+        self.name, self.folder = checkpoint.name, checkpoint.folder
         self._family = family = pick_family(checkpoint)(checkpoint)
         self._apply(settings, also_known=("chat_template", "chat_template_kwargs", "preprocessing", "box_format"))
         if box_format not in (None, "markup", "plain"):
@@ -79,7 +80,7 @@ class Processor(Batcher):
         self._box_format = box_format
 
         self.context_length = checkpoint.context_length
-        self.pad_token_id = tokenizer.pad_id
+        self.pad_token_id, self.viewer = tokenizer.pad_id, Viewer(tokenizer, family)
         tower = family.tower(checkpoint.config.get("vision_config") or {})
         self.work = WorkModel.of(checkpoint.language_config, tower)
         variables = {**tokenizer.template_variables, **(chat_template_kwargs or {})}
@@ -179,7 +180,7 @@ class Processor(Batcher):
         settings = {name: value for name, value in settings.items() if value is not None}
         if unknown := settings.keys() - self._family.settings:
             known = ", ".join([*self._family.settings, *also_known]) or "none"
-            raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {self._name}. Its settings: {known}.")
+            raise ValueError(f"{', '.join(sorted(unknown))} cannot apply to {self.name}. Its settings: {known}.")
         self._family.apply(settings)
 
     def _make_dummy(self, text: str) -> Tokens:

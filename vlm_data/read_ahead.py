@@ -27,6 +27,8 @@ _WINDOWS_AHEAD = 2.5  # a run's records are due within two
 
 def default_run(mixture: Mixture) -> int:
     """How many records are worth a request. Saved states hold this number, so the rule stays as it is."""
+    if not any(mixture.fetchers):
+        return 1
     largest = max(fetcher.record_bytes for fetcher in mixture.fetchers if fetcher)
     return min(max(int(_RUN_BYTES / largest), _SHORTEST_RUN), _LONGEST_RUN)
 

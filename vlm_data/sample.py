@@ -1,15 +1,16 @@
 """One conversation as token ids and a plan per image or video. No pixel has been decoded yet."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_data.batch import IGNORE_INDEX
+from vlm_data.batch import IGNORE_INDEX, Displays
 from vlm_data.chat import EncodedChat, Weighted
 from vlm_data.errors import DataError, Origin
+from vlm_data.grounding import Placed
 from vlm_data.media.image import ProbedImage
 from vlm_data.media.video import ProbedVideo
 from vlm_data.objective import Objective
@@ -21,6 +22,13 @@ KIND_CODES = {"image": 1, "video": 2}  # as in Qwen's mm_token_type_ids
 BOTH_KINDS = 3
 
 
+def frames_of(medium: Medium, plan: MediaPlan) -> Iterable[ProbedImage]:
+    if isinstance(medium, ProbedImage):
+        return [medium]
+    assert isinstance(plan, VideoPlan)
+    return medium.frames(plan.picks)
+
+
 class Tokens(NamedTuple):
     """The part of a sample that a batch is laid out from."""
 
@@ -30,6 +38,7 @@ class Tokens(NamedTuple):
     next_id: int | None = None  # a window's last target, which is not among its ids
     documents: tuple[int, ...] = ()  # the starts of those after the first, where they must not see each other
     weights: Sequence[Weighted] = ()  # the stretches of `answers` whose weight is not 1
+    boxes: Sequence[Placed] = ()  # for display, where there are several images that each could be for
 
     @property
     def supervised(self) -> int:
@@ -80,6 +89,7 @@ class Sample:
     objective: Objective = None
     rejected: Sample | None = None  # the other side of a preference pair
     is_chosen: bool = True  # false for the rejected side, and for an unwanted answer that has no pair
+    viewer: Displays | None = field(default=None, repr=False)
 
     @property
     def sides(self) -> list[Sample]:
@@ -87,6 +97,9 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.tokens.ids)
+
+    def _repr_html_(self) -> str | None:
+        return None if self.viewer is None else self.viewer.html(self)
 
     @property
     def input_ids(self) -> NDArray[np.int32]:

@@ -10,7 +10,7 @@ from vlm_data.errors import DataError
 from vlm_data.escape import ChatTokenizer
 from vlm_data.families.base import Family
 from vlm_data.fitting import LengthLimit, Side
-from vlm_data.grounding import Canvas, Notation, is_grounded, write_boxes
+from vlm_data.grounding import Canvas, Notation, is_grounded, place_boxes, write_boxes
 from vlm_data.media.image import ProbedImage, probe
 from vlm_data.media.locate import Root
 from vlm_data.sample import Medium, Sample, Tokens
@@ -27,7 +27,7 @@ class SampleMaker:
 
     def prompt(self, conversation: Conversation, root: Path) -> Sample:
         media, plans = self.plan(conversation.media, root)
-        chat = self.chat.encode_for_generation(self._with_boxes(conversation, range(len(media)), media, plans))
+        chat = self.chat.encode_for_generation(self.with_boxes(conversation, range(len(media)), media, plans))
         return Sample(Tokens.expand(chat, plans), media)
 
     def sample(
@@ -52,10 +52,14 @@ class SampleMaker:
             encoded, fitted = kept, fitted | dict.fromkeys(done)
 
         samples = []
-        for chat, own in encoded:
+        for (chat, own), side, every in zip(encoded, sides, numbers, strict=True):
             own = own[: len(chat.media_slots)]
             chat = self.chat.trained_whole(chat, [parts[n] for n in own]) if whole else chat
-            samples.append(Sample(Tokens.expand(chat, [plans[n] for n in own]), [media[n] for n in own]))
+            tokens = Tokens.expand(chat, [plans[n] for n in own])
+            if len(own) > 1 and is_grounded(side):
+                canvases = self.canvases([media[n] for n in every], [plans[n] for n in every])
+                tokens = tokens._replace(boxes=list(place_boxes(side, canvases)))
+            samples.append(Sample(tokens, [media[n] for n in own]))
         samples[0].fitted, samples[0].rejected = tuple(fitted), samples[1] if len(samples) > 1 else None
         return samples[0]
 
@@ -87,11 +91,11 @@ class SampleMaker:
         self, sides: Sequence[Conversation], numbers: list[list[int]], media: list[Medium], plans: list[MediaPlan]
     ) -> list[Side]:
         return [
-            Side(self.chat.encode_for_training(self._with_boxes(side, own, media, plans)), own)
+            Side(self.chat.encode_for_training(self.with_boxes(side, own, media, plans)), own)
             for side, own in zip(sides, numbers, strict=True)
         ]
 
-    def _with_boxes(
+    def with_boxes(
         self, conversation: Conversation, own: Sequence[int], media: list[Medium], plans: list[MediaPlan]
     ) -> Conversation:
         if not is_grounded(conversation):

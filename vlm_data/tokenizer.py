@@ -72,6 +72,7 @@ class Tokenizer:
             raise TypeError(f"Give a Hugging Face fast tokenizer, not {type(original).__name__}.")
         spec = msgspec.json.decode(backend.to_str(), type=Spec)
         self.added_ids: dict[str, int] = {token["content"]: token["id"] for token in spec.added_tokens}
+        self.control_ids = frozenset(self.added_ids.values())
         self.eos_id: int | None = getattr(original, "eos_token_id", None)
         pad_id = getattr(original, "pad_token_id", None)
         self.pad_id: int = (self.eos_id or 0) if pad_id is None else pad_id
@@ -123,6 +124,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._reference.decode(ids, skip_special_tokens=False)
         return text
+
+    def decode_each(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text. A character that takes several goes to the last of them."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._reference, id_) or "" for id_ in ids]
 
     def _adapt(self, spec: Spec) -> None:
         """A subclass's changes to the copy."""

@@ -1,9 +1,7 @@
 """What a Loader's workers do: from record numbers to a draft."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from vlm_data.datasets import ConversationDataset
@@ -68,8 +66,7 @@ class Drafter:
         self._seed = seed
         is_plain = len(mixture.sources) == len(mixture.windows) == 1 and not (room or dummies or has_documents)
         self._plain_windows = mixture.windows[0] if is_plain else None
-        self._sources = [(source, row_limit(source, room)) for source in mixture.sources.values()]
-        self._firsts = [0, *accumulate(mixture.sizes)]
+        self._mixture, self._limits = mixture, {source: row_limit(source, room) for source in mixture.sources.values()}
 
     def __call__(self, order: Order) -> Draft | DataError:
         if self._plain_windows is not None:
@@ -100,8 +97,8 @@ class Drafter:
         return 0
 
     def _locate(self, record: int) -> tuple[OpenSource, LengthLimit, int]:
-        number = bisect_right(self._firsts, record) - 1
-        return *self._sources[number], record - self._firsts[number]
+        source, index = self._mixture.locate(record)
+        return source, self._limits[source], index
 
     def _as_planned(self, sample: Sample, record: int, planned: tuple[int, ...]) -> Sample:
         """A row is over its limit only if media changed after indexing. Shrink what has outgrown its place."""

@@ -71,6 +71,10 @@ class Family:
         """What an image's width and height count as in a box."""
         return 1000, 1000
 
+    def hf_image_options(self) -> dict[str, Any]:
+        """The `images_kwargs` that give the Hugging Face processor this one's limits."""
+        return {}
+
     def pixel_key(self, plan: MediaPlan) -> str:
         return self.video_key if plan.kind == "video" else "pixel_values"
 

@@ -86,6 +86,10 @@ class InternVL(Family):
     def serves(cls, checkpoint: Checkpoint) -> bool:
         return (checkpoint.model_type or checkpoint.processor_class) in ("internvl", "InternVLProcessor")
 
+    def hf_image_options(self) -> dict[str, Any]:
+        tiling = self.transform
+        return {"min_patches": tiling.min_tiles, "max_patches": tiling.max_tiles, "crop_to_patches": tiling.dynamic}
+
     def _prefix(self, number: int) -> str:
         return self.transform.frame_prefix.replace("{}", str(number))
 
@@ -128,6 +132,9 @@ class OriginalInternVL(InternVL):
         headers = {role: header.format(role) for role in ("system", "user", "assistant")}
         values = json.dumps([headers, separator, system], ensure_ascii=False)
         return f"{{% set headers, separator, system = {values} %}}{_ORIGINAL_TEMPLATE}"
+
+    def hf_image_options(self) -> dict[str, Any]:
+        raise ValueError("The original InternVL has no Hugging Face processor. Compare with the model's -hf form.")
 
     def media_inputs(self, plans: Sequence[MediaPlan], has_dummy: bool) -> dict[str, torch.Tensor]:
         flags = np.ones(sum(plan.cells for plan in plans), np.int64)

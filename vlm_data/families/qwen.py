@@ -83,6 +83,9 @@ class QwenVL(Family):
     def serves(cls, checkpoint: Checkpoint) -> bool:
         return _is_qwen_vl(checkpoint)
 
+    def hf_image_options(self) -> dict[str, Any]:
+        return {"size": {"shortest_edge": self.transform.min_pixels, "longest_edge": self.transform.max_pixels}}
+
     def positions(self, length: int, media: Sequence[tuple[int, MediaPlan]]) -> NDArray[np.int64]:
         """Row 0 counts tokens. Rows 1 to 3 are M-RoPE's time, row and column."""
         plain = super().positions(length, media)

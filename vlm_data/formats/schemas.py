@@ -25,6 +25,7 @@ _EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("human", "gpt"), (
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _WRITTEN_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""", re.IGNORECASE)
 _WRITTEN_PAIR = re.compile(r'\s*\{.*"rejected"\s*:', re.DOTALL)
+_INFO_KEYS = {"file_name", "hf_hub_url"}
 _OWN_FUNCTION = "Give the dataset a function that makes messages of it, as convert=."
 
 
@@ -131,12 +132,16 @@ def _document(record: Mapping[str, Any], prompt: Messages) -> Messages:
     return _as_messages(text, "assistant", False)
 
 
-def _what_it_is(record: Mapping[str, Any]) -> str:
+def catalog_of(record: Mapping[str, Any]) -> str | None:
+    """For a record in no known format, the trainer whose list of datasets it is."""
     entry_keys = {key for entry in record.values() if isinstance(entry, Mapping) for key in entry}
-    if "annotation" in entry_keys:
-        return "it is not training data, but InternVL's list of datasets. Open it with vlm_data.from_internvl_meta."
-    if entry_keys & {"file_name", "hf_hub_url"}:
-        return "it is not training data, but LLaMA-Factory's list of datasets. Open it with vlm_data.from_dataset_info."
+    return "InternVL" if "annotation" in entry_keys else "LLaMA-Factory" if entry_keys & _INFO_KEYS else None
+
+
+def _what_it_is(record: Mapping[str, Any]) -> str:
+    if trainer := catalog_of(record):
+        opener = "from_internvl_meta" if trainer == "InternVL" else "from_dataset_info"
+        return f"it is not training data, but {trainer}'s list of datasets. Open it with vlm_data.{opener}."
     return f"the record is in no known format. {_OWN_FUNCTION}"
 
 

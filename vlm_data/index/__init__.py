@@ -16,9 +16,14 @@ from vlm_data.fitting import LengthLimit
 from vlm_data.index.build import Job
 from vlm_data.index.store import Store, Table
 from vlm_data.pool import Workers
-from vlm_data.schedule.arrays import Costs
+from vlm_data.schedule.arrays import Costs, Integers
 
 _SPOT_CHECKS = 64
+
+
+def exceeding(whole: Costs, limit: LengthLimit) -> Integers:
+    """The records that a limit may cut into."""
+    return np.flatnonzero((whole["tokens"] > limit.max_length) | (whole["patches"] > limit.max_patches))
 
 
 class Index:
@@ -38,7 +43,7 @@ class Index:
         whole = self._table("whole", Job(self._dataset, None, range(len(self._dataset)), self._workers), None)
         if limit is None:
             return whole.costs
-        over = np.flatnonzero((whole.costs["tokens"] > limit.max_length) | (whole.costs["patches"] > limit.max_patches))
+        over = exceeding(whole.costs, limit)
         pair = [limit.max_pair_length] if limit.max_pair_length else []
         name = digest_of([limit.max_length, limit.max_patches, limit.overflow, float(limit.min_media_fraction), *pair])
         return (

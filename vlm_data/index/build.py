@@ -13,14 +13,12 @@ from vlm_data.errors import DataError, StorageError
 from vlm_data.faults import ErrorBudget
 from vlm_data.fitting import LengthLimit
 from vlm_data.index.store import Store, Table
-from vlm_data.pool import Workers, mapped, tracked
+from vlm_data.pool import FEW_PARTS, Parts, Workers, mapped, tracked
 from vlm_data.sample import Sample
 from vlm_data.schedule.arrays import COSTS, Costs, Integers
 from vlm_data.work import WorkModel
 
 _LARGEST = 2**31 - 1
-_FEW_PARTS = 4  # not worth starting workers for
-_FETCHED_AHEAD = 256  # shards' facts, at most
 
 type Measured = tuple[Costs, list[DataError]]
 
@@ -62,14 +60,14 @@ class Job:
 
     def run_alone(self, budget: ErrorBudget | None) -> Costs:
         """Without a budget, bad records pass unreported."""
-        return np.concatenate([np.empty(0, COSTS), *self._run(self._measure, range(self._parts), budget)])
+        return np.concatenate([np.empty(0, COSTS), *self._run(self._measure, range(len(self._parts)), budget)])
 
     def run_shared(self, store: Store, generation: int, base: Costs | None, budget: ErrorBudget) -> Table:
         """Build a table: `base`, with these records measured anew. Parts that a killed job left are used."""
         while not store.has(generation):
             # First the parts that nobody else has taken, and then a wait for the others.
             for blocking in (False, True):
-                missing = [number for number in range(self._parts) if not store.part(generation, number).exists()]
+                missing = [number for number in range(len(self._parts)) if not store.part(generation, number).exists()]
                 for _ in self._run(partial(self._make_part, store, generation, blocking), missing, budget):
                     pass
             with store.lock(generation, "whole"):
@@ -81,18 +79,11 @@ class Job:
         return table
 
     @property
-    def _part_size(self) -> int:
-        return min(max(len(self.indices) // 256, 64), 8192)
-
-    @property
-    def _parts(self) -> int:
-        return -(-len(self.indices) // self._part_size)
-
-    def _part(self, number: int) -> Integers | range:
-        return self.indices[number * self._part_size : (number + 1) * self._part_size]
+    def _parts(self) -> Parts:
+        return Parts(self.indices)
 
     def _measure(self, number: int) -> Measured:
-        return measure(self.dataset, self.limit, list(map(int, self._part(number))))
+        return measure(self.dataset, self.limit, list(map(int, self._parts[number])))
 
     def _make_part(self, store: Store, generation: int, blocking: bool, number: int) -> Measured:
         errors: list[DataError] = []
@@ -106,22 +97,23 @@ class Job:
 
     def _assemble(self, store: Store, generation: int, base: Costs | None) -> None:
         costs = np.empty(len(self.indices), COSTS) if base is None else base.copy()
-        for number in range(self._parts):
+        for number in range(len(self._parts)):
             if (part := store.load_part(generation, number)) is None:
                 store.part(generation, number).unlink(missing_ok=True)
                 return
-            costs[np.asarray(self._part(number))] = part
+            costs[np.asarray(self._parts[number])] = part
         store.add(generation, costs)
 
     def _run(
         self, task: Callable[[int], Measured], numbers: Sequence[int], budget: ErrorBudget | None
     ) -> Iterator[Costs]:
-        is_long, records = len(numbers) > _FEW_PARTS, self.dataset.records
-        if records.fetcher is not None and numbers:  # many at once, so that the workers need not wait for each
-            spread = np.asarray(self.indices[:: -(-len(self.indices) // _FETCHED_AHEAD)])
-            records.fetcher.fetch_facts(records.places(spread).tolist())
-        results = mapped(task, numbers, self.workers.at_most(len(numbers) * is_long))
-        for costs, errors in tracked(results, f"Indexing {len(self.indices):,} records", len(numbers), shown=is_long):
+        if numbers:
+            self.dataset.records.fetch_facts(self.indices)
+        results, label = (
+            mapped(task, numbers, self.workers.for_parts(len(numbers))),
+            f"Indexing {len(self.indices):,} records",
+        )
+        for costs, errors in tracked(results, label, len(numbers), shown=len(numbers) > FEW_PARTS):
             if errors and isinstance(errors[0], StorageError):
                 raise errors[0]
             if budget is not None and errors:

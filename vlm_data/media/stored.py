@@ -32,6 +32,7 @@ class VideoFacts(msgspec.Struct, array_like=True):
 
 class StoredMedium(ABC):
     name: str
+    checksum: int
     image: ImageFacts | None
     videos: Sequence[VideoFacts]
 

@@ -18,6 +18,7 @@ from vlm_data.opening import open_media_root, open_records
 from vlm_data.pool import Workers, mapped, tracked
 from vlm_data.ranks import cores_per_rank, resolve_ranks
 from vlm_data.record_views import Convert, ConvertedRecords
+from vlm_data.remote.file import Place
 from vlm_data.remote.urls import is_url, redact
 from vlm_data.sharding.job import Job, Stower
 from vlm_data.shards.facts import VERSION
@@ -45,7 +46,7 @@ def write_shards(
     out: PathLike,
     *,
     convert: Convert | None = None,
-    media_root: PathLike | None = None,
+    media_root: PathLike | Place | None = None,
     shard_size: int = SHARD_BYTES,
     records_per_shard: int | None = None,
     on_error: Literal["raise", "skip"] = "raise",

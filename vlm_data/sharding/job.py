@@ -1,13 +1,10 @@
 """Writing one shard, in any process."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import batched
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 from filelock import FileLock
 
 from vlm_data.errors import DataError, StorageError
@@ -20,8 +17,6 @@ from vlm_data.shards.facts import DamagedError, read_entries, read_summary
 from vlm_data.shards.index import Listed, facts_name
 from vlm_data.shards.scan import scan
 from vlm_data.sources import Records
-
-_FETCHED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,7 @@ class Job:
 
     def _samples(self, indices: Sequence[int], skipped: list[DataError]) -> Iterator[dict[str, Any]]:
         budget = ErrorBudget(self.budget or 0, logs=False)
-        for index in self.stower.fetching(indices):
+        for index in self.stower.records.fetching(indices):
             try:
                 yield {"__key__": f"{index:09}", **self.stower.members(index)}
             except DataError as error:
@@ -111,15 +106,6 @@ class Stower(NamedTuple):
     records: Records
     media_root: Place | None
     storage: Storage
-
-    def fetching(self, indices: Sequence[int]) -> Iterator[int]:
-        """Remote records are fetched many to a request."""
-        if (fetcher := self.records.fetcher) is None:
-            yield from indices
-            return
-        for some in batched(indices, math.ceil(_FETCHED_BYTES / fetcher.record_bytes), strict=False):
-            fetcher.fetch(self.records.places(np.array(some)).tolist())
-            yield from some
 
     def members(self, index: int) -> dict[str, bytes]:
         record = self.records[index]

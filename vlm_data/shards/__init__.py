@@ -69,7 +69,7 @@ class ShardRecords(Records):
 
 class _InShard(StoredMedium):
     def __init__(self, shard: Shard, entry: Entry, member: Member) -> None:
-        self._shard, self._entry, self._member = shard, entry, member
+        self._shard, self._entry, self._member, self.checksum = shard, entry, member, member.checksum
         self.name, self.image, self.videos = f"{entry.key}.{member.name}", member.image, member.videos
 
     def read(self) -> bytes:

@@ -1,11 +1,14 @@
 """Random access to records, wherever they are kept."""
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate, batched
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from vlm_data.errors import DataError, Origin
 from vlm_data.fingerprint import digest_of
@@ -26,6 +29,8 @@ _KINDS = {
     ".parquet": "Parquet",
 }
 ENDINGS = tuple(kind + codec for kind in _KINDS for codec in ("", *CODECS))
+_FETCHED_FACTS = 256  # shards', at most
+_FETCHED_BYTES = 16 << 20
 
 
 class Members(NamedTuple):
@@ -72,6 +77,25 @@ class Records(ABC):
         """Where these lie among the records as they are stored."""
         return indices
 
+    @property
+    def stored(self) -> Records:
+        return self
+
+    def fetch_facts(self, indices: Integers | range) -> None:
+        """Of many remote shards at once, so that workers need not wait for each."""
+        if self.fetcher is not None and len(indices):
+            spread = np.asarray(indices[:: -(-len(indices) // _FETCHED_FACTS)])
+            self.fetcher.fetch_facts(self.places(spread).tolist())
+
+    def fetching(self, indices: Sequence[int]) -> Iterator[int]:
+        """Remote records are fetched many to a request."""
+        if self.fetcher is None:
+            yield from indices
+            return
+        for some in batched(indices, math.ceil(_FETCHED_BYTES / self.fetcher.record_bytes), strict=False):
+            self.fetcher.fetch(self.places(np.array(some)).tolist())
+            yield from some
+
 
 class RecordView(Records):
     def __init__(self, records: Records) -> None:
@@ -80,14 +104,18 @@ class RecordView(Records):
     def places(self, indices: Integers) -> Integers:
         return self._records.places(indices)
 
+    @property
+    def stored(self) -> Records:
+        return self._records.stored
+
 
 class FileRecords(Records):
     """The records of several files, end to end."""
 
     def __init__(self, paths: Sequence[Place], cache: Path) -> None:
-        self._files = [_open_file(path, cache) for path in paths]
-        self._firsts = [0, *accumulate(map(len, self._files))]
-        self.folders = [file.folder for file in self._files]
+        self.files = [_open_file(path, cache) for path in paths]
+        self._firsts = [0, *accumulate(map(len, self.files))]
+        self.folders = [file.folder for file in self.files]
         if not len(self):
             raise DataError(f"{paths[0]}: the file holds no records.")
 
@@ -96,11 +124,11 @@ class FileRecords(Records):
 
     def __getitem__(self, index: int) -> Record:
         number = bisect_right(self._firsts, index) - 1
-        file = self._files[number]
+        file = self.files[number]
         return Record(*file.read(index - self._firsts[number]), file.folder)
 
     def digest(self) -> str:
-        return digest_of([file.digest for file in self._files])
+        return digest_of([file.digest for file in self.files])
 
 
 class MemoryRecords(Records):

@@ -27,8 +27,8 @@ class ArrowFile(DataFile):
         super().__init__(path, cache, copy_of)
         with self._reading():
             self._plain = self._path if self._is_plain() else self._kept("arrow", self._rewrite)
-        self._length = len(self._rows)
-        self._may_be_too_large = any(rows.get_total_buffer_size() > MAX_RECORD_BYTES for rows in self._rows.batches)
+        self._length = len(self.rows)
+        self._may_be_too_large = any(rows.get_total_buffer_size() > MAX_RECORD_BYTES for rows in self.rows.batches)
 
     def __len__(self) -> int:
         return self._length
@@ -37,18 +37,18 @@ class ArrowFile(DataFile):
         origin = Origin(self.name, index)
         self._check_unchanged(origin)  # reading a mapped file that has shrunk would kill the process
         try:
-            row = self._rows.slice(index)
+            row = self.rows.slice(index)
             if self._may_be_too_large and row.nbytes > MAX_RECORD_BYTES:
                 raise DataError(TOO_LARGE)
-            return self._rows.record(row), origin
+            return self.rows.record(row), origin
         except DataError as error:
             raise error.at(origin) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_rows"}
+        return {name: value for name, value in vars(self).items() if name != "rows"}
 
     @cached_property
-    def _rows(self) -> ArrowRows:
+    def rows(self) -> ArrowRows:
         with self._reading():
             schema, batches = _open(_mapped(self._plain))
             return ArrowRows(batches, schema)

@@ -15,6 +15,7 @@ type Restore = Callable[[Any], Any]
 
 class ArrowRows:
     def __init__(self, batches: Iterable[Any], schema: Any) -> None:
+        self.schema = schema
         self.batches = [batch.to_struct_array() for batch in batches]
         self._firsts = [0, *accumulate(map(len, self.batches))]
         self._restore = _restorer(pyarrow.struct(schema), False)

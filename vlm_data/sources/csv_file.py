@@ -16,6 +16,7 @@ _QUOTES = re.compile(b'"*')
 
 
 class CsvFile(TextFile):
+    header: bytes
     _delimiter: str
     _is_spaced: bool  # typed with a space after each delimiter
     _columns: list[str]
@@ -23,6 +24,7 @@ class CsvFile(TextFile):
     def _read_header(self, data: Content, start: int) -> int:
         header = _HEADER.match(data, start)
         assert header is not None
+        self.header = header[1]
         self._delimiter = chr(max(b",;\t", key=header[1].count))
         self._is_spaced = (
             header[1].count(f"{self._delimiter} ".encode()) == header[1].count(self._delimiter.encode()) > 0

@@ -51,6 +51,13 @@ class TextFile(DataFile):
         return len(self._spans)
 
     def read(self, index: int) -> tuple[Any, Origin]:
+        record, origin = self.read_bytes(index)
+        try:
+            return self._parse(record), origin
+        except DataError as error:
+            raise error.at(origin) from None
+
+    def read_bytes(self, index: int) -> tuple[bytes, Origin]:
         offset, size, line = self._spans[index].tolist()
         origin = Origin(self.name, index, line)
         if size > MAX_RECORD_BYTES:
@@ -61,13 +68,11 @@ class TextFile(DataFile):
             descriptor = os.open(self._plain, _READ_BYTES)  # quicker than a file object
             try:
                 os.lseek(descriptor, offset, os.SEEK_SET)
-                return self._parse(os.read(descriptor, size)), origin
+                return os.read(descriptor, size), origin
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise DataError(f"cannot read {self._plain}: {error.strerror}.", origin) from error
-        except DataError as error:
-            raise error.at(origin) from None
 
     def _read_header(self, data: Content, start: int) -> int:
         """Return where the records start."""

@@ -1,5 +1,6 @@
 """The map-style dataset of sliding windows."""
 
+import copy
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +11,14 @@ from numpy.typing import DTypeLike
 from torch.utils.data import Dataset
 
 from vlm_data.errors import DataError, Origin, require_positive, require_unicode
+from vlm_data.families.base import Family
 from vlm_data.files import PathLike
 from vlm_data.text.encoding import Encoder
 from vlm_data.text.model import TextModel
 from vlm_data.text.stacked import Pair, Stacked
 from vlm_data.text.token_file import Ids, TokenFile, narrowest_type
 from vlm_data.text.windows import Windows
+from vlm_data.view import Viewer
 
 
 class TokenDataset(Dataset[Pair]):
@@ -123,6 +126,8 @@ class TokenDataset(Dataset[Pair]):
                 f"the text has {len(self.tokens)} tokens, and a window needs more than max_length, {max_length}."
             )
         self.processor, self.pad_id = model.processor, model.tokenizer.pad_id if model.tokenizer else 0
+        # A tokenizer's copy has no engine, which is most of its memory.
+        self.viewer = Viewer(copy.copy(model.tokenizer), Family(None)) if model.tokenizer else None
         stored = store.footer.vocabulary if isinstance(store, TokenFile) and store.footer else None
         self.vocabulary = model.tokenizer.vocabulary if model.tokenizer else stored
         self.document_ends = self._document_ends(model.eos_id) if isolate else ()

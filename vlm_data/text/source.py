@@ -35,7 +35,7 @@ class WindowSource:
         self.dataset, self._name, self._chosen = dataset, name, chosen
         self._windows, self._file = dataset.windows, dataset.windows.file
         self.limit = LengthLimit(dataset.max_length, "error", 1)
-        self.batcher = Batcher(dataset.pad_id)
+        self.batcher = Batcher(dataset.pad_id, dataset.viewer)
         if len(self) > _MOST_WINDOWS:
             raise ValueError(f"A Loader takes up to {_MOST_WINDOWS:,} windows, not {len(self):,}. Raise the stride.")
 
@@ -71,9 +71,15 @@ class WindowSource:
     def supervised(self, index: int) -> int:
         return self._windows.length - self._windows.seen * bool(self._number(index))
 
+    def origin(self, index: int) -> Origin:
+        return Origin(self._file, int(self._number(index)), None, self._name)
+
     def sample(self, index: int, limit: LengthLimit, seed: object = None) -> Sample:
-        number = int(self._number(index))
-        window, origin = self._windows.view[number].astype(np.int32), Origin(self._file, number, None, self._name)
+        return self.read(index, limit)
+
+    def read(self, index: int, limit: LengthLimit | None, *, verify: bool = False) -> Sample:
+        origin = self.origin(index)
+        window = self._windows.view[origin.record].astype(np.int32)
         ids, ends = window[:-1], self.dataset.document_ends
         if any(id_ is not None and id_ in ids for id_ in (self.batcher.image_token_id, self.batcher.video_token_id)):
             raise DataError("the text holds the model's image or video placeholder. Take it out of the text.", origin)
@@ -83,7 +89,9 @@ class WindowSource:
 
     def draft(self, indices: list[int]) -> WindowDraft:
         numbers = self._number(indices)
-        return WindowDraft(*self._windows.take(numbers), self._windows.seen, numbers, self._file, self._name)
+        draft = WindowDraft(*self._windows.take(numbers), self._windows.seen, numbers, self._file, self._name)
+        draft.viewer = self.batcher.viewer
+        return draft
 
     def _number(self, index: Any) -> Any:
         return index if self._chosen is None else self._chosen[index].tolist()
@@ -98,7 +106,7 @@ class WindowDraft(Draft):
         self._inputs, self._targets = inputs, targets
         self._numbers, self._file, self._name = numbers, file, name
         self.supervised = targets.size - (seen and seen * (len(numbers) - numbers.count(0)))
-        self._family, self._pixels, self._fitted = _TEXT, {}, []
+        self._family, self._pixels, self._fitted, self._samples = _TEXT, {}, [], []
         self._layout, self.items, self._chosen, self._tokens = _PADDED, self.supervised, None, inputs.size
         self.skipped, self.allowance, self._num_items = [], 0, None
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,15 @@ from vlm_data.media.image import ImageInput, ProbedImage, probe
 from vlm_data.transforms.plans import ImagePlan, MediaPlan
 
 _CACHE_SIZED = 150_000  # floats
+
+
+class Joined(NamedTuple):
+    """Cells as a picture again, with the grid that the model sees it in."""
+
+    pixels: NDArray[np.uint8]
+    rows: int
+    columns: int
+    words: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +45,10 @@ class ImageTransform(ABC):
     @abstractmethod
     def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
         """Decode and resize into `out`, which is [cells, 3, side, side]."""
+
+    @abstractmethod
+    def join(self, cells: NDArray[np.uint8], plan: ImagePlan) -> list[Joined]:
+        """Undo the cutting."""
 
     @property
     @abstractmethod
@@ -86,6 +99,12 @@ class ImageTransform(ABC):
             chunk /= std
             target[start : start + step] = chunk
         return finished
+
+    def unfinish(self, finished: torch.Tensor) -> NDArray[np.uint8]:
+        """Back to uint8 [cells, 3, frames, side, side]."""
+        mean, std = (255 * np.array(values, np.float32).reshape(3, 1, 1, 1) for values in (self.mean, self.std))
+        cells = finished.detach().float().cpu().numpy().reshape(len(finished), 3, -1, self.cell_side, self.cell_side)
+        return np.asarray(np.rint(cells * std + mean).clip(0, 255), np.uint8)
 
     def _transform(self, image: ImageInput, options: Mapping[str, Any]) -> tuple[torch.Tensor, ImagePlan]:
         probed = probe(image)

@@ -15,6 +15,7 @@ from vlm_data.errors import DataError, require_positive
 from vlm_data.media.image import ImageInput, ProbedImage, decode
 from vlm_data.media.pixels import resize
 from vlm_data.media.video import VideoInput
+from vlm_data.transforms.base import Joined
 from vlm_data.transforms.plans import ImagePlan
 from vlm_data.transforms.video import MediaTransform
 
@@ -105,6 +106,12 @@ class InternVLTiling(MediaTransform):
         out[:in_grid].reshape(ordered.shape)[...] = ordered
         if plan.cells > in_grid:
             out[-1] = resize(pixels, image.orientation, side, side).transpose(2, 0, 1)
+
+    def join(self, cells: NDArray[np.uint8], plan: ImagePlan) -> list[Joined]:
+        rows, columns, tiles = plan.rows, plan.columns, cells.transpose(0, 2, 3, 1)
+        canvas = np.vstack([np.hstack(list(tiles[row * columns : (row + 1) * columns])) for row in range(rows)])
+        thumbnails = [Joined(tile, 1, 1, "its thumbnail") for tile in tiles[rows * columns :]]
+        return [Joined(canvas, rows, columns, f"{columns}x{rows} tiles"), *thumbnails]
 
     def _from_grid(self, rows: int, columns: int) -> ImagePlan:
         tiles = rows * columns + (self.use_thumbnail and rows * columns > 1)

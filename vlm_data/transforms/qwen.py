@@ -14,10 +14,12 @@ from vlm_data.errors import DataError, require_positive
 from vlm_data.media.image import MAX_IMAGE_PIXELS, ImageInput, ProbedImage, decode
 from vlm_data.media.pixels import resize
 from vlm_data.media.video import VideoInput
+from vlm_data.transforms.base import Joined
 from vlm_data.transforms.plans import ImagePlan, MediaPlan
 from vlm_data.transforms.video import MediaTransform
 
 _HF_MAX_ASPECT = 200
+_PATCH_ORDER = 0, 3, 1, 4, 6, 2, 5  # block row, block column, row in block, column in block, channel, y, x
 # qwen-vl-utils' limits, in tokens.
 _LEAST_FRAME, _MOST_FRAME, _MOST_VIDEO = 128, 768, 0.9 * 128000
 
@@ -106,9 +108,15 @@ class QwenPatchify(MediaTransform):
         patch, merge = self.patch_size, self.merge_size
         pixels = resize(decode(image), image.orientation, plan.rows * patch, plan.columns * patch)
         blocks = pixels.reshape(plan.rows // merge, merge, patch, plan.columns // merge, merge, patch, 3)
-        # To block row, block column, row in block, column in block, channel, y, x.
-        ordered = blocks.transpose(0, 3, 1, 4, 6, 2, 5)
+        ordered = blocks.transpose(_PATCH_ORDER)
         out.reshape(ordered.shape)[...] = ordered
+
+    def join(self, cells: NDArray[np.uint8], plan: ImagePlan) -> list[Joined]:
+        patch, merge = self.patch_size, self.merge_size
+        rows, columns = plan.rows // merge, plan.columns // merge
+        blocks = cells.reshape(rows, columns, merge, merge, 3, patch, patch).transpose(*np.argsort(_PATCH_ORDER))
+        words = f"{columns}x{rows} tokens of {merge}x{merge} patches"
+        return [Joined(blocks.reshape(plan.rows * patch, plan.columns * patch, 3), rows, columns, words)]
 
     @property
     def _factor(self) -> int:

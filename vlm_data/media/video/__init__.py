@@ -29,6 +29,10 @@ class ProbedVideo(Protocol):
     timeline: Timeline
     is_sampled: bool  # its frames were chosen already, so all are wanted
 
+    @property
+    def identity(self) -> Sequence[Any]:
+        """The files or frames, and the numbers, that say which frames it has."""
+
     def frames(self, picks: Sequence[int]) -> Iterator[ProbedImage]:
         """One at a time. `picks` count from the timeline's first frame, and never fall."""
 

@@ -35,6 +35,10 @@ class VideoFile:
             check_size(self.height, self.width)
             self.timeline = Timeline.of(times, times[-1] + last_lasts, facts.rates, *span)
 
+    @property
+    def identity(self) -> Sequence[object]:
+        return self._content, int(self._table.shown[self.timeline.first]), len(self.timeline)
+
     def frames(self, picks: Sequence[int]) -> Iterator[ProbedImage]:
         repeats = Counter(int(self._table.shown[self.timeline.first + pick]) for pick in picks)
         with opened(loaded(self._content), self._name) as container:

@@ -47,6 +47,10 @@ class FrameList:
         self._first = probe(self._sources[0], root)
         self.height, self.width = self._first.height, self._first.width
 
+    @property
+    def identity(self) -> Sequence[object]:
+        return self._first.content, *self._sources[1 : len(self.timeline)]
+
     def frames(self, picks: Sequence[int]) -> Iterator[ProbedImage]:
         for pick in picks:
             yield same_shape(probe(self._sources[pick], self._root) if pick else self._first, self.height, self.width)

@@ -1,0 +1,1 @@
+"""A look at a dataset before training: `check`, `show` and `bench`. Each takes what a `Loader` takes."""

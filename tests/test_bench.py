@@ -8,7 +8,7 @@ import pytest
 import torch
 from clips import write_clip
 from models import processor_for
-from support import PROSE, chat, noise, video, write_jsonl
+from support import PROSE, chat, encoded, noise, video, write_jsonl
 
 import vlm_data as vd
 from vlm_data.report.measure import PeakMemory, time_pass
@@ -72,14 +72,28 @@ def test_packed_rows_beside_the_hf_processor_leave_nothing_behind(media_file, ti
     assert not (tmp_path / "cache/costs").exists() and multiprocessing.active_children() == children
 
 
+def test_both_sides_of_a_comparison_do_the_same_work(tmp_path, demo):
+    (tmp_path / "half.jpg").write_bytes(encoded(noise(200, 200), "JPEG")[:9000])
+    noise(200, 200).save(tmp_path / "a.png")
+    images = [{"image": "half.jpg"}, {"image": "a.png", "max_pixels": 56 * 56}, {"image": "a.png"}]
+    records = [*({"messages": chat((image, "What?"), "So.")} for image in images), {"messages": chat("Why?", PROSE)}]
+    template = "Hello. " + (demo / "model/chat_template.jinja").read_text()
+    processor = vd.Processor.from_pretrained(demo / "model", chat_template=template)
+    dataset = vd.ConversationDataset(write_jsonl(tmp_path / "train.jsonl", records), processor)
+    comparison = vd.bench(dataset, workers=[0], compare=True, **QUICK).comparison
+    assert (comparison.records, comparison.left_out, comparison.same_ids, comparison.same_pixels) == (2, 2, 2, 2)
+    ours, theirs = (run.tokens_per_second / run.samples_per_second for run in (comparison.ours, *comparison.theirs))
+    assert ours == pytest.approx(theirs)
+
+
 def test_windows_are_timed_and_what_cannot_be_is_refused(tiny, from_file):
     windows = vd.TokenDataset(PROSE, tiny, 8, 8)
     (run,) = (report := vd.bench(windows, workers=[0], **QUICK)).runs
     assert run.tokens_per_second == pytest.approx(8 * run.samples_per_second) and report.padding == 0
     with pytest.raises(ValueError, match="nothing to compare"):
         vd.bench(windows, compare=True)
-    with pytest.raises(vd.DataError, match="no record that was tried"):
-        vd.bench(from_file({"colour": "red"}), **QUICK)
+    with pytest.raises(vd.DataError, match="most records that were tried"):
+        vd.bench(from_file(*[{"colour": "red"}] * 2, {"text": PROSE}), **QUICK)
 
 
 @pytest.mark.parametrize(
@@ -114,4 +128,5 @@ def test_advice_names_the_fewest_workers_that_keep_up(step_time, own, workers, w
     runs = [Run(count, 0, 0, 1 / (count or 1.25), 0, 0, 0) for count in (0, 1, 2, 4)]
     advice = advise(runs, step_time, own, 1)
     assert (advice.workers, advice.workers_needed, advice.waits) == (workers, needed, wait_share > 0.02)
+    assert advice.least_wait_share == own / (step_time + own)
     assert advice.wait_share == pytest.approx(wait_share, abs=0.003)

@@ -101,6 +101,15 @@ def test_the_figures_are_those_of_real_loaders(mixed_file, media_file, tiny, wor
     assert report.epoch.fill == pytest.approx(tokens / places)
 
 
+def test_weights_pairs_and_skipped_records_count_as_in_a_loader(mixed, shapes, tiny):
+    pairs = [{"prompt": "Which?", "chosen": "This. " * n, "rejected": "That one. " * (9 - n)} for n in range(1, 9)]
+    pairs = vd.PreferenceDataset([*pairs, {"colour": "red"}], tiny, on_error="skip")
+    for dataset in (pairs, vd.Mixture([mixed, shapes], [1, 4], epoch_size=30)):
+        report, loader = check(dataset, batch_size=4), vd.Loader(dataset, batch_size=4, num_workers=0)
+        assert report.epoch.steps == len(list(loader)) and report.epoch.fill == pytest.approx(loader.stats["fill"])
+        assert (report.tokens, report.supervised) == (loader.stats["tokens"], loader.stats["supervised"])
+
+
 def test_lengths_are_of_whole_samples_and_losses_of_the_fitted_ones(mixed, mixed_file, tiny):
     short = vd.ConversationDataset(mixed_file, tiny, max_length=70, overflow="truncate")
     report = check(short)

@@ -1,7 +1,10 @@
+import errno
 import json
 import re
+import sys
 
 import pytest
+from servers import serving
 from support import PROSE, asset, chat, noise, read_all, write_jsonl
 from typer.testing import CliRunner
 
@@ -82,6 +85,31 @@ def test_settings_reach_the_processor_and_the_dataset(command, tmp_path):
     (sample,) = json.loads(command("show", "train.jsonl", *arguments).stdout)["samples"]
     assert "56x56" in sample["pictures"][0]["caption"]
     assert [piece["text"] for piece in sample["pieces"] if piece["weight"]] == ["D.", "<|im_end|>"]
+
+
+def test_the_copy_is_written_even_if_nobody_reads_the_list(command, tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError(errno.EPIPE, "closed")
+
+    monkeypatch.setattr("vlm_data.report.terminal.print_check", closed)
+    write_jsonl(tmp_path / "train.jsonl", [GOOD, {"a": 1}])
+    assert command("check", "train.jsonl", "-o", "clean.jsonl").exit_code == 1 and read_all("clean.jsonl") == [GOOD]
+
+
+def test_a_function_in_the_working_directory_converts_records(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (tmp_path / "my_format.py").write_text("def read(row): return {'prompt': row['q'], 'chosen': 'A', 'rejected': 'B'}")
+    write_jsonl(tmp_path / "train.jsonl", [{"q": "Which?"}])
+    result = command("check", "train.jsonl", "--convert", "my_format:read")
+    assert result.exit_code == 0 and "preference pairs" in result.stderr
+
+
+def test_a_remote_list_of_datasets_is_refused_without_its_secrets(command, tmp_path):
+    (tmp_path / "dataset_info.json").write_text('{"mine": {"file_name": "train.jsonl"}}')
+    with serving(tmp_path) as server:
+        for flags, cause in [((), "Name some with --entries: mine"), (("--entries", "mine"), "Download it first")]:
+            result = command("check", f"{server.url}/dataset_info.json?sig=SECRET", *flags)
+            assert result.exit_code == 2 and cause in result.stderr and "SECRET" not in result.output
 
 
 def test_show_prints_samples_or_writes_a_page(command, tmp_path, demo):

@@ -120,11 +120,29 @@ def test_random_samples_follow_the_seed_and_the_weights(mixed, shapes):
         vd.show(mixed, mixed[0].origin.file)
 
 
+def test_draws_follow_weights_by_tokens_and_are_distinct(tiny):
+    long, short = (
+        vd.ConversationDataset([{"messages": chat("So?", text)}] * 200, tiny) for text in (PROSE * 4, "Yes.")
+    )
+    samples = vd.show(vd.Mixture([long, short], [1, 1], by="tokens"), count=40).samples
+    assert len(samples) == 40 and sum(one.tokens > 100 for one in samples) < 8
+    assert len(vd.show(vd.Mixture([long, torch.utils.data.Subset(short, [0])], [1, 9])).samples) == 8
+
+
+def test_samples_are_fitted_to_the_row_that_several_ranks_have(tiny):
+    frames = video([noise(56, 56)] * 2, resized_height=56, resized_width=56)
+    records = [{"messages": chat((medium,), PROSE)} for medium in (noise(56, 56), frames)]
+    dataset, row = vd.ConversationDataset(records, tiny, overflow="truncate"), {"max_tokens": 60, "world_size": 2}
+    (batch,) = vd.Loader(dataset, rank=0, num_workers=0, **row)
+    assert [one.tokens for one in vd.show(dataset, num_workers=0, **row).samples] == [batch.tokens] * 2
+
+
 def test_a_large_mixtures_page_is_made_from_a_part_of_it(tmp_path, mixed, shapes, monkeypatch):
     monkeypatch.setattr("vlm_data.report.show._SURVEYED", 20)
     report = vd.show(vd.Mixture({"a": mixed, "b": shapes}, [3, 1]), tmp_path / "report.html", count=1, num_workers=0)
-    assert [share.samples for share in report.figures.sources.values()] == [15, 5]
-    assert "from 20 random ones" in (tmp_path / "report.html").read_text()
+    assert [share.samples for share in report.figures.sources.values()] == [74, 24]
+    assert (report.figures.records, report.figures.epoch, report.figures.duplicates) == (20, None, None)
+    assert "of 20 random ones" in (tmp_path / "report.html").read_text()
 
 
 def test_samples_and_batches_display_themselves_in_a_notebook(media_file, tiny):

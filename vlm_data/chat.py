@@ -53,7 +53,7 @@ class ChatEncoder:
         chatml: QwenChatML | None,
     ) -> None:
         """`media_text` stands for an image or video in a document, which has no template to write that."""
-        self._tokenizer, self._chatml, self._variables = tokenizer, chatml, variables
+        self._tokenizer, self._chatml, self._hf_arguments = tokenizer, chatml, {**variables, "chat_template": source}
         self._template = Template(source, {**tokenizer.template_variables, **variables}, tokenizer.control_tokens)
         escape = Escaper([*tokenizer.control_tokens, self._template.header, SEAM, *(old for old, _ in markup)])
         self._writer = MessageWriter(self._template, escape)
@@ -116,7 +116,7 @@ class ChatEncoder:
         if conversation.turns[0].role == "document":
             return self._document_text(conversation.turns[0])
         _, _, messages, tools = self._prepare(conversation)
-        return {**self._variables, **dict(conversation.variables), "conversation": messages, "tools": tools}
+        return {**self._hf_arguments, **dict(conversation.variables), "conversation": messages, "tools": tools}
 
     def trained_whole(self, chat: EncodedChat, media: Sequence[MediaPart]) -> EncodedChat:
         """All is trained but the media, and the tokens that open and close those."""

@@ -8,7 +8,15 @@ from typing import Any
 import msgspec
 
 from vlm_data.errors import DataError
+from vlm_data.files import PathLike
+from vlm_data.remote.urls import is_url, redact
 from vlm_data.sources.json_file import JsonFile
+
+
+def on_disk(name: PathLike) -> Path:
+    if is_url(name):
+        raise DataError(f"{redact(str(name))}: a list of datasets is read from disk. Download it first.")
+    return Path(name).expanduser()
 
 
 def read_entries(path: Path) -> dict[str, Any]:

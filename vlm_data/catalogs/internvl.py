@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from PIL import Image
 
-from vlm_data.catalogs.entries import read_entries, reading_entry
+from vlm_data.catalogs.entries import on_disk, read_entries, reading_entry
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
 from vlm_data.files import PathLike
@@ -34,7 +34,7 @@ def from_internvl_meta(path: PathLike, processor: Processor, *, pairs: bool = Fa
         pairs: the data is for MPO, so each source is a `PreferenceDataset`.
         options: for each dataset. Relative paths start at the meta file's folder, or else at the working directory.
     """
-    path, sources, counts = Path(path).expanduser(), {}, {}
+    path, sources, counts = on_disk(path), {}, {}
     for name, given in read_entries(path).items():
         with reading_entry(path, name):
             entry = msgspec.convert(tidied(given), _MetaEntry, strict=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from vlm_data.catalogs.entries import read_entries, reading_entry
+from vlm_data.catalogs.entries import on_disk, read_entries, reading_entry
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
 from vlm_data.files import PathLike
@@ -48,7 +48,7 @@ def from_dataset_info(path: PathLike, names: str | Sequence[str], processor: Pro
         names: a list, or a string with commas as LLaMA-Factory's `dataset` is.
         options: for each dataset.
     """
-    path = Path(path).expanduser()
+    path = on_disk(path)
     path = path / "dataset_info.json" if path.is_dir() else path
     entries, sources, counts = read_entries(path), {}, {}
     for name in map(str.strip, names.split(",") if isinstance(names, str) else names):

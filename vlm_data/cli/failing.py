@@ -1,7 +1,9 @@
 """Errors as one plain message. The exit status is 1 for bad data, and 2 for misuse or whatever else stops a command."""
 
+import io
 import json
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +19,8 @@ _NAMING = ("opening", "files", "remote", "catalogs")  # these refuse what was as
 def plain_errors(as_json: bool = False) -> Iterator[None]:
     logger = logging.getLogger("vlm_data")
     logger.addFilter(_escape)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except BrokenPipeError, typer.Exit:

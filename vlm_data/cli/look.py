@@ -54,15 +54,22 @@ def check(
             _refuse_among(options.data, Path(output))
         sizes = {"max_tokens": max_tokens, "batch_size": batch_size}
         report = check(mixture, decode=decode, world_size=world_size, num_workers=workers, **sizes)
-        if as_json:
-            _print_with_faults(report)
-        else:
-            print_check(report, plain_console())
+    is_copied = output is not None and report.bad < report.records
     with plain_errors():
-        if output is not None and report.bad < report.records:
-            path, root = report.write_copy(output), copy.media_root if report.has_media else None
+        try:  # first, since the list of faults may end in a closed pipe
+            if output is not None and is_copied:
+                report.write_copy(output)
+        finally:
+            if as_json:
+                _print_with_faults(report)
+            else:
+                print_check(report, plain_console())
+        if is_copied:
+            root = copy.media_root if report.has_media else None
             hint = f" Their media paths start at {root}: give that as the media root." if root else ""
-            typer.echo(one_line(f"The good records are in {path}.{hint}"), err=as_json)
+            typer.echo(one_line(f"The good records are in {output}.{hint}"), err=as_json)
+        elif output is not None:
+            typer.echo("No record is good, so no copy was written.", err=as_json)
     raise typer.Exit(1 if report.bad else 0)
 
 
@@ -123,9 +130,10 @@ def bench(
     Example: vlm-data bench train.jsonl --model Qwen/Qwen2.5-VL-3B-Instruct --step-time 0.8 --compare
     """
     counts = None if workers is None else workers.replace(",", " ").split()
-    if not all(count.isdecimal() for count in counts or ()):
-        raise typer.BadParameter("Give whole numbers with commas, such as 0,2,4.", param_hint="--workers")
     with plain_errors(as_json):
+        if not all(count.isdecimal() for count in counts or ()):
+            raise ValueError("--workers takes whole numbers with commas, such as 0,2,4.")
+
         import torch
 
         from vlm_data.cli.opening import open_dataset

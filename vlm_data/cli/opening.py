@@ -1,7 +1,9 @@
 """From a command's options to its dataset. What the data is, where the options do not say, is read off its records."""
 
 import json
+import pkgutil
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -23,11 +25,12 @@ from vlm_data.mixture import Mixture
 from vlm_data.opening import open_records
 from vlm_data.preference import PreferenceDataset
 from vlm_data.processor import Processor
+from vlm_data.record_views import ConvertedRecords
 from vlm_data.sources import Records
 from vlm_data.text.dataset import TokenDataset
 
-_PLAIN_TEXT = re.compile(r"\.(txt(\.gz|\.zst)?|bin|tokens)$", re.IGNORECASE)
-_OF_RECORDS = ("media_root", "overflow", "min_media_fraction", "train_on", "split_turns", "loss_weighting")
+_PLAIN_TEXT = re.compile(r"\.(txt(\.gz|\.zst)?|bin|tokens)($|\?)", re.IGNORECASE)
+_OF_RECORDS = ("media_root", "convert", "overflow", "min_media_fraction", "train_on", "split_turns", "loss_weighting")
 _OF_KIND = ("preference", "unpaired", "entries")
 _USUAL_WINDOW, _LOOKED_AT = 1024, 32
 
@@ -49,17 +52,21 @@ def open_dataset(options: DataOptions, **more: Any) -> Mixture:
         return Mixture([TokenDataset.from_files(data, tokenizer, length, stride or length, **common)])
 
     settings |= common | more
+    if options.convert is not None:
+        settings["convert"] = _function(options.convert)
     if options.entries is not None:
         if len(data) > 1:
             raise ValueError("--entries are names in one dataset_info.json.")
         return from_dataset_info(data[0], options.entries, _processor(model, given), **settings)
     records = open_records(data, Storage(cache_folder(options.cache_dir)))
-    if (catalog := _catalog(records)) == "InternVL":
+    if (catalog := None if options.convert else _catalog(records)) == "InternVL":
         return from_internvl_meta(data[0], _processor(model, given), pairs=options.preference, **settings)
     if catalog is not None:
         names = ", ".join(records[0].fields)
-        raise ValueError(f"{data[0]} is {catalog}'s list of datasets. Name some with --entries: {names:.300}")
-    if not kind and _has_pairs(records):
+        raise ValueError(
+            f"{records[0].origin.file} is {catalog}'s list of datasets. Name some with --entries: {names:.300}"
+        )
+    if not kind and _has_pairs(ConvertedRecords(records, settings["convert"]) if options.convert else records):
         _say("Reading it as preference pairs.")
         kind = ["preference"]
     make = partial(PreferenceDataset, unpaired=options.unpaired) if kind else ConversationDataset
@@ -75,6 +82,13 @@ def _processor(model: str, settings: dict[str, Any]) -> Processor:
         if not isinstance(variables, dict):
             raise ValueError('--chat-template-kwargs must be a JSON object, such as {"enable_thinking": false}.')
     return Processor.from_pretrained(model, **settings)
+
+
+def _function(name: str) -> Any:
+    sys.path.append(str(Path.cwd()))
+    if ":" not in name or not callable(function := pkgutil.resolve_name(name)):
+        raise ValueError("--convert must name a function, as in my_module:to_messages.")
+    return function
 
 
 def _is_plain_text(name: str) -> bool:

@@ -35,6 +35,7 @@ class DataOptions:
     loss_weighting: Annotated[Literal["token", "sample", "sqrt"] | None, _data("Lets turns have weights.")] = None
     preference: Annotated[bool, _data("Chosen and rejected answers. Default: if most are.", "--preference")] = False
     unpaired: Annotated[bool, _data("Single answers with a true or false label, as for KTO.", "--unpaired")] = False
+    convert: Annotated[str | None, _data("Your function for records in no known format, as module:name.")] = None
     entries: Annotated[str | None, _data("Names in LLaMA-Factory's dataset_info.json, with commas.")] = None
     stride: Annotated[int | None, _data("Read it as plain text, in windows this far apart.", min=1)] = None
     cache_dir: CacheDir = None

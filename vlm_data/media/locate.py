@@ -16,7 +16,7 @@ import requests
 import urllib3
 
 from vlm_data.errors import DataError
-from vlm_data.remote.file import DeniedError, Place, RemoteFile
+from vlm_data.remote.file import DeniedError, MissingError, Place, RemoteFile
 from vlm_data.remote.urls import redact
 
 MAX_MEDIA_BYTES = 512 << 20
@@ -108,6 +108,8 @@ def _download(url: str) -> bytes:
                 if response.ok:
                     return _read_body(response, redact(url))
                 failure = f"HTTP {response.status_code}"
+                if response.status_code in (404, 410):
+                    raise MissingError(f"cannot download {redact(url)}: {failure}.")
                 if response.status_code not in _PASSING_STATUSES:
                     break
         except (OSError, urllib3.exceptions.HTTPError) as error:

@@ -21,7 +21,7 @@ from vlm_data.planner import Batching, room_before_indexing
 from vlm_data.pool import tracked
 from vlm_data.ranks import cores_per_rank
 from vlm_data.report.comparison import Comparison, compare_with
-from vlm_data.report.drawing import random_records, thinned
+from vlm_data.report.drawing import by_samples, random_records, thinned
 from vlm_data.report.peer import Peer
 from vlm_data.report.runs import Advice, Run, advise, run
 from vlm_data.report.stages import time_stages
@@ -98,13 +98,16 @@ def bench(
     peer = Peer(mixture.batcher) if compare else None  # type: ignore[arg-type]
 
     with _quiet(), tempfile.TemporaryDirectory() as scratch:
+        mixture = by_samples(mixture)
         own = _skipping(Mixture(mixture.datasets, mixture.weights), scratch)
         records = random_records(own, _STAGED, seed)
         (stages,) = tracked(
             map(partial(time_stages, own, records, batching, device, dtype), [seconds]), "Timing stages", 1, shown=True
         )
-        if not stages.samples:
-            raise DataError("no record that was tried could be read. `vlm-data check` lists the causes.")
+        if len(stages.skipped) > len(stages.records) or not stages.samples:
+            raise DataError(
+                "most records that were tried are bad, so timing would mislead. `vlm-data check` lists them."
+            )
         worker_seconds = sum(stages.seconds.values()) - stages.own_seconds
         options: dict[str, Any] = {"device": device, "dtype": dtype, "seed": seed, "world_size": 1}
         runs, fills = [], []

@@ -22,6 +22,7 @@ from vlm_data.report.faults import Faults
 from vlm_data.report.figures import Duplicates, Epoch, Fitting, Portion
 from vlm_data.report.survey import Survey
 from vlm_data.schedule.arrays import Costs
+from vlm_data.schedule.packing import Room
 from vlm_data.state import Leg
 
 USUAL_ROW = 8192
@@ -31,7 +32,7 @@ _ROW_STEP = 1024
 
 @dataclass(frozen=True)
 class CheckReport:
-    """What `check` found. Totals are of the good records, as fitted, and `lengths` of all that could be read, whole."""
+    """What `check` found. Tokens and `contents` are of an epoch's good samples. The rest counts each record once."""
 
     records: int
     bad: int
@@ -43,16 +44,17 @@ class CheckReport:
     contents: dict[str, Portion]
     max_length: int | None
     fitting: Fitting
-    duplicates: Duplicates
+    duplicates: Duplicates | None
     epoch: Epoch | None  # None where a source has no good record
     sources: dict[int | str, Share]
     faults: Faults = field(repr=False)
     _surveys: list[Survey] = field(repr=False)
     _plan: Plan | None = field(repr=False)
+    _room: Room | None = field(repr=False)  # of a row that the user gave
 
     @property
     def has_media(self) -> bool:
-        return bool(self.contents.keys() - {"text"})
+        return any(survey.whole["kinds"].any() for survey in self._surveys)
 
     def write_copy(self, output: PathLike) -> Path:
         """Write the good records to a new file of the data's own kind, or to a new folder as shards."""
@@ -106,19 +108,20 @@ def check(
         if decode and isinstance(survey.source, ConversationDataset):
             survey.decode(limit)
 
-    plan = epoch = None
+    whole, is_good = _joined([survey.whole for survey in surveys]), ~np.concatenate([s.is_bad for s in surveys])
+    plan, epoch, drawn, is_drawn_good = None, None, fitted, is_good
     if not any(survey.is_bad.all() for survey in surveys):
         plan = planner.plan(0, [Leg(world_size, 0)])
-        costs = plan.costs if plan.costs is not None else fitted if plan.records is None else fitted[plan.records]
+        if plan.records is not None:
+            drawn, is_drawn_good = fitted[plan.records], is_good[plan.records]
+        costs = drawn if batch_size or plan.costs is None else plan.costs
         epoch = figures.epoch_of(plan.batches, costs, world_size, batching.max_tokens, batch_size)
-        plan = plan._replace(costs=costs)
 
     def name(record: int) -> str:
         source, index = mixture.locate(record)
         return str(source.origin(index))
 
-    whole, is_good = _joined([survey.whole for survey in surveys]), ~np.concatenate([s.is_bad for s in surveys])
-    tokens, supervised = (figures.total(fitted[column], is_good) for column in ("tokens", "supervised"))
+    tokens, supervised = (figures.total(drawn[column], is_drawn_good) for column in ("tokens", "supervised"))
     return CheckReport(
         records=len(whole),
         bad=len(faults),
@@ -127,7 +130,7 @@ def check(
         supervised=supervised,
         supervised_share=supervised / (tokens or 1),
         lengths={kind: figures.percentiles(values) for kind, values in figures.lengths_of(whole).items()},
-        contents=figures.contents_of(fitted, is_good),
+        contents=figures.contents_of(drawn, is_drawn_good),
         max_length=min((limit.max_length for limit in limits if limit.max_length < sys.maxsize), default=None),
         fitting=figures.fitting_of(whole, fitted, is_good, name),
         duplicates=figures.duplicates_of(whole, is_good, name),
@@ -136,6 +139,7 @@ def check(
         faults=faults,
         _surveys=surveys,
         _plan=plan,
+        _room=None if is_free else room,
     )
 
 

@@ -85,7 +85,7 @@ class CleanCopy:
             )
             return self._path
         if has_media and len(set(map(str, dataset.media_folders))) > 1:
-            raise ValueError("The files' media paths start in different folders, so they cannot share one copy.")
+            raise ValueError("The files' media paths start in different folders. Copy them one by one, or as shards.")
         kept = zip(self._files, np.split(keep, np.cumsum([len(file) for file in self._files])[:-1]), strict=True)
         codec = CODECS.get(self._path.suffix.lower())
         with written_whole(self._path) as file, _OPENERS[codec](file, "wb") if codec else nullcontext(file) as out:

@@ -6,9 +6,26 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Subset
 
+from vlm_data.errors import passing_bad_record
 from vlm_data.mixture import Mixture
 from vlm_data.read_ahead import default_run
 from vlm_data.schedule.arrays import Integers
+
+_MEASURED = 200  # records of each source
+
+
+def by_samples(mixture: Mixture) -> Mixture:
+    """With weights by tokens turned into ones by samples, as the other functions here take them, from a few lengths."""
+    if mixture.weights is None or not mixture.weighs_tokens:
+        return mixture
+    random, weights = np.random.default_rng(0), []
+    for source, weight in zip(mixture.sources.values(), mixture.weights, strict=True):
+        lengths = []
+        for index in _some(len(source), _MEASURED, random).tolist():
+            with passing_bad_record():
+                lengths.append(sum(map(len, source.read(index, source.limit).sides)))
+        weights.append(weight / np.mean(lengths or [source.limit.max_length]))
+    return Mixture(mixture.datasets, weights, epoch_size=mixture.epoch_size)
 
 
 def thinned(mixture: Mixture, count: int, seed: int) -> Mixture:
@@ -22,13 +39,11 @@ def thinned(mixture: Mixture, count: int, seed: int) -> Mixture:
         runs = np.sort(_some(math.ceil(size / run), math.ceil(wanted / run) or 1, random))
         indices = (runs[:, None] * run + np.arange(run)).ravel()
         subsets[name] = Subset(dataset, indices[indices < size])  # type: ignore[arg-type]
-    if mixture.weighs_tokens:  # the counts follow from the lengths, and none may round to 0
-        return Mixture(subsets, mixture.weights, by="tokens", epoch_size=max(count, min(len(mixture), 100_000)))
     return Mixture(subsets, counts, epoch_size=sum(counts))
 
 
 def random_records(mixture: Mixture, count: int, seed: int) -> list[int]:
-    """At most `count`, numbered through all sources. They repeat only as weights ask, which count samples here."""
+    """At most `count`, numbered through all sources. They repeat only as weights ask."""
     random, sizes = np.random.default_rng(seed % 2**64), np.array(mixture.sizes)
     if mixture.weights is None:
         return list(map(int, _some(int(sizes.sum()), count, random)))

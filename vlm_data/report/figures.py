@@ -106,7 +106,11 @@ def loads_of(batches: Batches, costs: Costs, *, padded: bool) -> tuple[Integers,
     is_used = batches.sizes > 0
     used = Batches.of_sizes(batches.samples, batches.sizes[is_used])
     tokens[is_used], work[is_used] = used.reduce(costs["tokens"]), used.reduce(costs["work"])
-    places[is_used] = used.reduce(costs["tokens"], np.maximum) * used.sizes if padded else tokens[is_used]
+    places[is_used] = tokens[is_used]
+    if padded:  # a pair has two rows, and a bad record none
+        second = costs["rejected"] if "rejected" in (costs.dtype.names or ()) else np.zeros(len(costs), np.int32)
+        longest, rows = np.maximum(costs["tokens"] - second, second), np.sign(costs["tokens"]) + np.sign(second)
+        places[is_used] = used.reduce(longest, np.maximum) * used.reduce(rows)
     return tokens, places, work + places - tokens
 
 

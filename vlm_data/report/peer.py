@@ -72,12 +72,22 @@ class Peer:
         batch = self._hf(text=texts, padding=True, padding_side="right", return_tensors="pt", **options)
         return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)}
 
-    def agreement(self, one: Parsed) -> tuple[bool, bool] | str:
-        """Whether its ids equal ours, and its pixels. Or else why it fails."""
+    def can_match(self, sample: Sample) -> bool:
+        """It does not fit samples to a length, and has one set of limits for all images."""
+        transform = self._ours.transform
+        return not sample.fitted and all(
+            transform is not None and transform.plan(medium.height, medium.width, {}) == plan
+            for side in sample.sides
+            for medium, (_, plan) in zip(side.media, side.tokens.media, strict=True)
+            if isinstance(medium, ProbedImage)
+        )
+
+    def agreement(self, one: Parsed) -> tuple[bool, bool]:
+        """Whether its ids equal ours, and whether its pixels do."""
         try:
             theirs = self([one])
-        except Exception as error:  # it has no class of its own for them
-            return f"{one.side.origin}: {type(error).__name__}: {error}"
+        except Exception:  # timing it will tell why
+            return False, False
         one.side.rejected = None
         ours = self._ours.draft([one.side], Layout("padded")).finish()
         pairs = [(ours[key], theirs.get(key, torch.empty(0))) for key in ours if key.startswith("pixel_values")]

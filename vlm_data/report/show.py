@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from vlm_data.planner import Batching, room_before_indexing, row_limit
 from vlm_data.pool import tracked
 from vlm_data.report import figures
 from vlm_data.report.check import CheckReport, check
-from vlm_data.report.drawing import random_records, thinned
+from vlm_data.report.drawing import by_samples, random_records, thinned
 from vlm_data.report.wording import findings
 from vlm_data.schedule.arrays import Integers
 from vlm_data.view.html import render
@@ -26,6 +26,7 @@ from vlm_data.view.shown import Bar, Shown
 MOST_SAMPLES = 1000
 
 _SURVEYED = 20_000  # records behind a page's figures
+_DRAWS_A_SAMPLE = 50  # since weights make the records of a small source repeat
 _ROWS, _BINS, _FAULTS_OF_A_KIND = 12, 32, 5
 
 
@@ -78,20 +79,23 @@ def show(
     require_positive(count=count, world_size=world_size)
     if viewer is None:
         raise ValueError("Tokens cannot be shown without their tokenizer.")
-    if path is not None and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir()):
+    if path is not None and (path.suffix.lower() not in (".html", ".htm") or path.is_dir() or not path.parent.is_dir()):
         raise ValueError(f"The page must be an .html file in a folder that exists, not {output}.")
     if (count if indices is None else len(indices)) > MOST_SAMPLES:
         raise ValueError(f"At most {MOST_SAMPLES:,} samples are shown at once.")
-    chosen = sorted({*random_records(mixture, count, seed)}) if indices is None else list(map(operator.index, indices))
+    drawable = by_samples(mixture)
+    distinct = dict.fromkeys(random_records(drawable, count * _DRAWS_A_SAMPLE, seed))
+    chosen = sorted(islice(distinct, count)) if indices is None else list(map(operator.index, indices))
     if not all(0 <= record < size for record in chosen):
         raise ValueError(f"A chosen sample is not among the {size:,} that there are.")
 
     found, room = None, None
-    if max_tokens is not None:
-        room = room_before_indexing(mixture, Batching(None, max_tokens, None, False, True, 0, None), world_size)
-    if path is not None:
-        surveyed = mixture if size <= _SURVEYED else thinned(mixture, _SURVEYED, seed)
+    if path is not None or (max_tokens and world_size > 1):  # the room in a row depends on all the data's media
+        surveyed = mixture if size <= _SURVEYED else thinned(drawable, _SURVEYED, seed)
         found = check(surveyed, max_tokens=max_tokens, world_size=world_size, num_workers=num_workers)
+        room = found._room
+    elif max_tokens is not None:
+        room = room_before_indexing(mixture, Batching(None, max_tokens, None, False, True, 0, None))
     samples: list[Shown] = []
     for record in tracked(chosen, "Drawing samples", len(chosen), shown=True):
         source, index = mixture.locate(record)
@@ -101,13 +105,23 @@ def show(
             raise
         except DataError as error:
             samples.append(Shown.of_error(error))
-    if path is not None and found is not None:
-        with written_whole(path) as file:
-            file.write(_page(mixture, found, samples).encode())
+    if path is None or found is None:
+        return ShowReport(samples, None, None)
+    row_length = found.epoch.max_tokens if found.epoch else None
+    found = found if size <= _SURVEYED else _from_a_part(found, drawable)
+    with written_whole(path) as file:
+        file.write(_page(mixture, found, row_length, samples).encode())
     return ShowReport(samples, found, path)
 
 
-def _page(mixture: Mixture, found: CheckReport, samples: list[Shown]) -> str:
+def _from_a_part(found: CheckReport, mixture: Mixture) -> CheckReport:
+    """Without what a part cannot tell of the whole."""
+    counts = zip(found.sources.items(), mixture.counts(None), mixture.sizes, strict=False)
+    sources = {name: share._replace(samples=count, repeats=count / size) for (name, share), count, size in counts}
+    return replace(found, epoch=None, duplicates=None, sources=sources)
+
+
+def _page(mixture: Mixture, found: CheckReport, row_length: int | None, samples: list[Shown]) -> str:
     first, whole = next(iter(mixture.sources.values())), np.concatenate([survey.whole for survey in found._surveys])
     bars = []
     if (plan := found._plan) is not None and plan.costs is not None:
@@ -125,6 +139,7 @@ def _page(mixture: Mixture, found: CheckReport, samples: list[Shown]) -> str:
         histograms={name: _histogram(values) for name, values in figures.lengths_of(whole).items()},
         faults={kind: list(islice(found.faults.of_kind(kind), _FAULTS_OF_A_KIND)) for kind in found.faults.counts},
         bars=bars,
+        row_length=row_length,
         samples=samples,
     )
 

@@ -21,10 +21,12 @@ from vlm_data.report.faults import Fault, Faults
 from vlm_data.sample import Sample, frames_of
 from vlm_data.schedule.arrays import COSTS, Costs
 from vlm_data.tally import FITTINGS
+from vlm_data.visible import counted
 from vlm_data.work import WorkModel
 
-# `fitted` has a bit for each of FITTINGS. A bad record's entry is all 0.
-ENTRY = np.dtype([*COSTS.descr, ("vision", "<i4"), ("fitted", "u1"), ("digest", "<u8")])
+# `rejected` are the tokens of a pair's second side, and `fitted` has a bit for each of FITTINGS.
+# A bad record's entry is all 0.
+ENTRY = np.dtype([*COSTS.descr, ("vision", "<i4"), ("rejected", "<i4"), ("fitted", "u1"), ("digest", "<u8")])
 
 _NOTHING = (0,) * len(ENTRY.descr)
 _FEW_TO_DECODE = 4  # records in a part
@@ -69,7 +71,7 @@ class Survey:
             self.source.records.fetch_facts(parts.indices)
         each = partial(self._on_part, parts, task, entries is None)
         results = raising(mapped(each, range(len(parts)), self._workers.for_parts(len(parts))))
-        label = f"{verb} {len(parts.indices):,} records"
+        label = f"{verb} {counted(len(parts.indices), 'record')}"
         for number, (found, faults) in enumerate(tracked(results, label, len(parts), shown=len(parts) > 0)):
             if entries is not None:
                 entries[np.asarray(parts[number])] = found
@@ -102,21 +104,24 @@ class Survey:
         vision = sum([plan.steps * plan.step.tokens for side in sample.sides for _, plan in side.tokens.media])
         fitted = sum([1 << FITTINGS.index(action) for action in sample.fitted])
         try:
-            return *cost_of(sample, self._work), vision, fitted, _digest(sample)
+            return *cost_of(sample, self._work), vision, len(sample.rejected or ()), fitted, _digest(sample)
         except DataError as error:
             raise error.at(sample.origin) from None
 
     def _decode(self, limit: LengthLimit, index: int) -> Entry:
         """Of a video, the frames that training takes. A shard's text is compared with its checksum too."""
-        sample = self.source.read(index, limit, verify=True)
-        shown = [zip(side.media, side.tokens.media, strict=True) for side in sample.sides]
-        try:
-            for medium, plan in {id(medium): (medium, plan) for side in shown for medium, (_, plan) in side}.values():
-                for frame in frames_of(medium, plan):
-                    decode(frame)
-        except DataError as error:
-            raise error.at(sample.origin) from None
+        decode_media(self.source.read(index, limit, verify=True))
         return _NOTHING
+
+
+def decode_media(sample: Sample) -> None:
+    shown = [zip(side.media, side.tokens.media, strict=True) for side in sample.sides]
+    try:
+        for medium, plan in {id(medium): (medium, plan) for side in shown for medium, (_, plan) in side}.values():
+            for frame in frames_of(medium, plan):
+                decode(frame)
+    except DataError as error:
+        raise error.at(sample.origin) from None
 
 
 def _digest(sample: Sample) -> int:

@@ -11,11 +11,11 @@ from vlm_data.report.bench import BenchReport
 from vlm_data.report.check import CheckReport
 from vlm_data.report.comparison import Comparison
 from vlm_data.report.figures import PERCENTILES
-from vlm_data.report.runs import Advice, Run, fastest
-from vlm_data.report.wording import counted, findings
-from vlm_data.visible import one_line
+from vlm_data.report.runs import NOTICEABLE, Advice, Run, fastest
+from vlm_data.report.wording import findings
+from vlm_data.visible import counted, one_line
 
-_RUN_COLUMNS = "Samples/s", "Tokens/s", "Start, s", "Peak MB", "Shared MB"
+_RUN_COLUMNS = "Samples/s", "Tokens/s", "Peak MB", "Shared MB"
 
 
 def print_check(report: CheckReport, console: Console) -> None:
@@ -40,13 +40,14 @@ def print_check(report: CheckReport, console: Console) -> None:
 
 
 def print_bench(report: BenchReport, console: Console) -> None:
-    _table(console, ["Workers", *_RUN_COLUMNS], (_run_row(str(one.workers), one) for one in report.runs))
+    rows = ([str(one.workers), *_run_cells(one), f"{one.start_seconds:.2f}"] for one in report.runs)
+    _table(console, ["Workers", *_RUN_COLUMNS, "Start, s"], rows)
     whole = sum(report.stages.values())
     rows = ([name, f"{spent * 1000:,.3f}", f"{spent / whole:.0%}"] for name, spent in report.stages.items())
     _table(console, ["Stage, on one core", "ms a sample", "Share"], rows)
     if (comparison := report.comparison) and comparison.ours:
-        theirs = [_run_row(f"Hugging Face, {one.workers}", one) for one in comparison.theirs]
-        ours = _run_row(f"vlm_data, {comparison.ours.workers}", comparison.ours)
+        theirs = [[f"Hugging Face, {one.workers}", *_run_cells(one)] for one in comparison.theirs]
+        ours = [f"vlm_data, {comparison.ours.workers}", *_run_cells(comparison.ours)]
         _table(console, ["Pipeline, workers", *_RUN_COLUMNS], [*theirs, ours])
 
     batches = f"rows of {report.max_tokens:,} tokens" if report.max_tokens else f"batches of {report.batch_size:,}"
@@ -69,12 +70,13 @@ def print_bench(report: BenchReport, console: Console) -> None:
 
 def _compared(comparison: Comparison) -> list[str]:
     if comparison.ratio is None:
-        return [f"The Hugging Face processor could not be timed: {comparison.failure}"]
-    left_out = f" {comparison.left_out:,} bad or fitted ones are left out." * bool(comparison.left_out)
+        return [f"The Hugging Face processor cannot be compared: {comparison.failure}"]
+    left_out = f" Left out, as bad, fitted or with own limits: {comparison.left_out:,}." * bool(comparison.left_out)
     records, ids, pixels = counted(comparison.records, "record"), comparison.same_ids, comparison.same_pixels
     return [
         f"{comparison.ratio:.1f}x the Hugging Face processor, on the same {records}.{left_out}",
         f"Of {comparison.checked} checked, {ids} have the same ids and {pixels} the same pixels.",
+        *([f"It decodes video with {comparison.video_decoder}."] if comparison.video_decoder else []),
     ]
 
 
@@ -82,24 +84,20 @@ def _advised(advice: Advice, device: str) -> str:
     opening = f"At {advice.step_time:g} s a step, it would"
     if not advice.waits:
         return f"{opening} not wait. Use num_workers={advice.workers}."
-    rest = "More workers would not help: that is the training process's own time."
-    rest += " Part of it is normalising pixels, which a Loader with a CUDA device does there." * (device == "cpu")
+    words = f"{opening} wait {advice.wait_share:.0%} of the time with num_workers={advice.workers}, the best tried."
     if advice.workers_needed:
-        rest = f"It needs about {counted(advice.workers_needed, 'worker')}, each with a core."
-    return (
-        f"{opening} wait {advice.wait_share:.0%} of the time with num_workers={advice.workers}, the best tried. {rest}"
-    )
+        words += f" Loading would keep up with about {counted(advice.workers_needed, 'worker')}, each with a core."
+    if advice.least_wait_share > NOTICEABLE:
+        words += f" No count gets it below {advice.least_wait_share:.0%}, the training process's own time."
+        words += " That includes normalising any pixels, which a Loader with a CUDA device does there." * (
+            device == "cpu"
+        )
+    return words
 
 
-def _run_row(name: str, run: Run) -> list[str]:
+def _run_cells(run: Run) -> list[str]:
     memory = (f"{size / 1e6:,.0f}" for size in (run.peak_memory, run.shared_memory))
-    return [
-        name,
-        f"{run.samples_per_second:,.1f}",
-        f"{run.tokens_per_second:,.0f}",
-        f"{run.start_seconds:.2f}",
-        *memory,
-    ]
+    return [f"{run.samples_per_second:,.1f}", f"{run.tokens_per_second:,.0f}", *memory]
 
 
 def _table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,6 +1,7 @@
 """A check's findings in words, for the terminal and the page alike."""
 
 from vlm_data.report.check import CheckReport
+from vlm_data.visible import counted
 
 
 def findings(report: CheckReport) -> dict[str, list[str]]:
@@ -23,10 +24,13 @@ def findings(report: CheckReport) -> dict[str, list[str]]:
         )
         found["Length"] += fitting.examples
 
-    found["Duplicates"] = [f"Repeats of an earlier sample: {duplicates.repeats:,}." if duplicates.repeats else "None."]
-    for group in duplicates.most_repeated:
-        more = ", ..." * (group.times > len(group.first))
-        found["Duplicates"].append(f"{group.times:,} times: {', '.join(group.first)}{more}")
+    if duplicates is not None:
+        found["Duplicates"] = [
+            f"Repeats of an earlier sample: {duplicates.repeats:,}." if duplicates.repeats else "None."
+        ]
+        for group in duplicates.most_repeated:
+            more = ", ..." * (group.times > len(group.first))
+            found["Duplicates"].append(f"{group.times:,} times: {', '.join(group.first)}{more}")
 
     if report.sources:
         found["Sources"] = ["In an epoch:", *(f"{name}: {share}" for name, share in report.sources.items())]
@@ -35,8 +39,6 @@ def findings(report: CheckReport) -> dict[str, list[str]]:
         ranks = f"on {epoch.world_size:,} ranks, which are busy {epoch.balance:.1%} of the time"
         ranks = ranks if epoch.world_size > 1 else "on one rank"
         found["Epoch"] = [f"{counted(epoch.steps, 'step')} with {batches}, {epoch.fill:.1%} full, {ranks}."]
+    elif report._plan is None:
+        found["Epoch"] = ["There is none, since a source has no good record."]
     return found
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

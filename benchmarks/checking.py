@@ -24,13 +24,14 @@ COMMANDS = {  # with the exit status of each
 }
 
 
-def run(name: str, data: Path) -> float:
+def run(name: str, data: Path) -> tuple[float, int]:
+    """Seconds and peak bytes."""
     arguments, status = COMMANDS[name]
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, PeakMemory(with_own=False, every=0.5) as peak:
         command, start = [Path(sys.executable).with_name("vlm-data"), *arguments, data], time.perf_counter()
         ended = subprocess.run([*command, "--cache-dir", cache], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
         assert ended.returncode == status, ended.stderr
-        return time.perf_counter() - start
+        return time.perf_counter() - start, peak.total
 
 
 def main() -> None:
@@ -40,12 +41,10 @@ def main() -> None:
     for count in parser.parse_args().records:
         with tempfile.TemporaryDirectory() as folder:
             write_mix(data := Path(folder) / "mix.jsonl", count)
-            seconds = {name: run(name, data) for name in COMMANDS}
-            for name, taken in seconds.items():
-                with PeakMemory(with_own=False) as peak:  # in a run of its own, since sampling slows it
-                    run(name, data)
-                figures = f"{taken:.1f} | {count / taken:,.0f} | {seconds['index'] / taken:.2f}x"
-                print(f"| {count:,} | {name} | {figures} | {peak.total / 1e6:,.0f} |", flush=True)
+            runs = {name: run(name, data) for name in COMMANDS}
+            for name, (seconds, peak) in runs.items():
+                figures = f"{seconds:.0f} | {count / seconds:,.0f} | {runs['index'][0] / seconds:.2f}x"
+                print(f"| {count:,} | {name} | {figures} | {peak / 1e6:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,10 @@ class Tally:
             self._tokens += batch.tokens
             self._supervised += batch.supervised
             self._places += row_length or batch["input_ids"].numel()
-            self._skipped += len(batch.skipped)
-            for action, count in batch.fitted.items():
-                self._fitted[action] += count
+            if batch.skipped or batch.fitted:
+                self._skipped += len(batch.skipped)
+                for action, count in batch.fitted.items():
+                    self._fitted[action] += count
             self._waited += (given := perf_counter()) - asked
             yield batch
             self._worked += (asked := perf_counter()) - given

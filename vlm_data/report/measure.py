@@ -15,8 +15,6 @@ import torch
 
 from vlm_data.batch import Batch
 
-_SAMPLING_SECONDS = 0.02
-
 
 @dataclass
 class Pass:
@@ -60,8 +58,9 @@ class PeakMemory:
         total: the most of that and the processes' proportional set sizes together. Off Linux, of their resident sizes.
     """
 
-    def __init__(self, *, with_own: bool = True) -> None:
+    def __init__(self, *, with_own: bool = True, every: float = 0.02) -> None:
         self.total = self.shared = 0
+        self._every = every  # seconds
         self._with_own, self._shared_before, self._is_over = with_own, _shared_memory(), threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
 
@@ -79,7 +78,7 @@ class PeakMemory:
             private = sum(map(_private_memory, [own] * self._with_own + own.children(recursive=True)))
             shared = max(_shared_memory() - self._shared_before, 0)
             self.total, self.shared = max(self.total, private + shared), max(self.shared, shared)
-            if self._is_over.wait(_SAMPLING_SECONDS):
+            if self._is_over.wait(self._every):
                 return
 
 

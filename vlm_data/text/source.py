@@ -112,7 +112,8 @@ class WindowDraft(Draft):
 
     def _integer_inputs(self) -> dict[str, Any]:
         labels = np.empty_like(self._targets)
-        labels[:, 0], labels[:, 1:] = IGNORE_INDEX, self._targets[:, :-1]
+        labels[:, 0] = IGNORE_INDEX
+        np.positive(self._targets[:, :-1], out=labels[:, 1:])  # a plain copy by this offset is slow on AMD's cores
         return {
             "input_ids": torch.from_numpy(self._inputs),
             "labels": torch.from_numpy(labels),

@@ -26,6 +26,7 @@ CODECS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
 BLOCK = 1 << 18
 
+_HELD = 32 << 20  # bytes of a file that is being scanned
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -121,6 +122,8 @@ def line_spans(
         is_record[~is_record] = [bool(has_content(data, at, at + size)) for at, size, _ in found[~is_record].tolist()]
         spans.frombytes(found[is_record].tobytes())
         start, line, passed = starts[-1], lines[-1], passed + len(breaks)
+        if (end := block + BLOCK) // _HELD > block // _HELD and isinstance(data, mmap.mmap) and os.name == "posix":
+            data.madvise(mmap.MADV_DONTNEED, 0, end // _HELD * _HELD)  # or the whole file counts as our memory
     return spans
 
 

@@ -48,8 +48,8 @@ class Peer:
 
         self._ours, self._image_options = ours, ours.maker.family.hf_image_options()
         self._hf: Any = AutoProcessor.from_pretrained(ours.folder or ours.name, trust_remote_code=False)
-        if hasattr(videos := getattr(self._hf, "video_processor", None), "cap_pixels_per_frame"):
-            videos.cap_pixels_per_frame = False  # frames come resized, and it would warn of the default
+        if hasattr(getattr(self._hf, "video_processor", None), "cap_pixels_per_frame"):
+            self._hf.video_processor.cap_pixels_per_frame = False  # frames come resized, and the default warns
         self.video_decoder = "torchcodec" if find_spec("torchcodec") else "pyav"
 
     def __call__(self, sides: Sequence[Parsed]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from vlm_data.remote.cache import DEFAULT_SIZE
 from vlm_data.remote.file import Place
 from vlm_data.sample import Sample, Tokens
 from vlm_data.schedule.arrays import Integers
-from vlm_data.sources import SelectedRecords
+from vlm_data.sources import Record, SelectedRecords
 
 logger = logging.getLogger("vlm_data")
 
@@ -154,8 +154,7 @@ class ConversationDataset(Dataset[Sample]):
             origin = self._in_source(record.origin)
             if verify and record.verify is not None:
                 record.verify()
-            example = read_record(record, chats_only=self.processor.chatml is not None)
-            sides = self._sides(example, record.answer)
+            sides = self._sides_of(record)
             root = MediaRoot(self.media_root or record.folder, self.storage.options)
             sample = self.processor.maker.sample(list(sides.values()), root, limit, self._train_on == "all")
             for side, is_chosen in zip(sample.sides, sides, strict=True):
@@ -176,10 +175,7 @@ class ConversationDataset(Dataset[Sample]):
 
     def conversations(self, index: int) -> list[Conversation]:
         """What a good record's sample is made from: one, or a pair's two."""
-        record = self.records[index]
-        return list(
-            self._sides(read_record(record, chats_only=self.processor.chatml is not None), record.answer).values()
-        )
+        return list(self._sides_of(self.records[index]).values())
 
     def may_skip(self, error: DataError) -> bool:
         return self.error_budget is not None and not isinstance(error, StorageError)
@@ -198,6 +194,9 @@ class ConversationDataset(Dataset[Sample]):
         source.records = self.records if chosen is None else SelectedRecords(self.records, chosen)
         vars(source).pop("identity", None)  # records in memory may have changed, and a Subset has others
         return source
+
+    def _sides_of(self, record: Record) -> dict[bool, Conversation]:
+        return self._sides(read_record(record, chats_only=self.processor.chatml is not None), record.answer)
 
     def _sides(self, example: Example, answer: tuple[int, int] | None) -> dict[bool, Conversation]:
         """What a record's sample is made of, by whether it is a wanted answer."""

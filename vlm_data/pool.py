@@ -31,6 +31,11 @@ class Workers(NamedTuple):
     number: int
     context: BaseContext | str | None = None
 
+    @classmethod
+    def or_all_cores(cls, number: int | None) -> Workers:
+        """For a job that has this process's share of the cores to itself."""
+        return cls(cores_per_rank() if number is None else number)
+
     def at_most(self, number: int) -> Workers:
         return self._replace(number=min(self.number, number))
 

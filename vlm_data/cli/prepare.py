@@ -29,9 +29,8 @@ def index(
     from vlm_data.files import cache_folder
     from vlm_data.index import Index
     from vlm_data.pool import Workers
-    from vlm_data.ranks import cores_per_rank
 
-    pool = Workers(cores_per_rank() if workers is None else workers)
+    pool = Workers.or_all_cores(workers)
     with plain_errors():
         sources = open_dataset(options, on_error=on_error, error_budget=error_budget).sources.values()
         if not (datasets := [source for source in sources if isinstance(source, ConversationDataset)]):

@@ -109,10 +109,8 @@ class Job:
     ) -> Iterator[Costs]:
         if numbers:
             self.dataset.records.fetch_facts(self.indices)
-        results, label = (
-            mapped(task, numbers, self.workers.for_parts(len(numbers))),
-            f"Indexing {len(self.indices):,} records",
-        )
+        results = mapped(task, numbers, self.workers.for_parts(len(numbers)))
+        label = f"Indexing {len(self.indices):,} records"
         for costs, errors in tracked(results, label, len(numbers), shown=len(numbers) > FEW_PARTS):
             if errors and isinstance(errors[0], StorageError):
                 raise errors[0]

@@ -14,7 +14,6 @@ from vlm_data.files import PathLike
 from vlm_data.mixture import Mixture, Share, Source
 from vlm_data.planner import Batching, Plan, Planner, room_before_indexing, row_limit
 from vlm_data.pool import Workers
-from vlm_data.ranks import cores_per_rank
 from vlm_data.read_ahead import default_run
 from vlm_data.report import figures
 from vlm_data.report.clean_copy import CleanCopy
@@ -92,13 +91,11 @@ def check(
     batching = replace(batching, locality=default_run(mixture))
     room_before_indexing(mixture, batching, world_size)
 
-    workers, faults = Workers(cores_per_rank() if num_workers is None else num_workers), Faults()
+    workers, faults = Workers.or_all_cores(num_workers), Faults()
     surveys = [Survey(source, mixture.batcher.work, workers, faults) for source in mixture.sources.values()]
     planner = Planner(mixture, batching, workers, surveys)
     room = planner.room(world_size)
-    limits = [row_limit(survey.source, room) for survey in surveys]
-    if is_free:
-        limits = [survey.source.limit for survey in surveys]
+    limits = [survey.source.limit if is_free else row_limit(survey.source, room) for survey in surveys]
     fitted = _joined([survey.fit(limit) for survey, limit in zip(surveys, limits, strict=True)])
     if is_free and room is not None:
         needed = int(fitted["tokens"].max()) + USUAL_ROW - room.tokens + room.dummy

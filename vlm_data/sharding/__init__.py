@@ -16,7 +16,7 @@ from vlm_data.files import PathLike, Storage, cache_folder
 from vlm_data.fingerprint import digest_of
 from vlm_data.opening import open_media_root, open_records
 from vlm_data.pool import Workers, mapped, tracked
-from vlm_data.ranks import cores_per_rank, resolve_ranks
+from vlm_data.ranks import resolve_ranks
 from vlm_data.record_views import Convert, ConvertedRecords
 from vlm_data.remote.file import Place
 from vlm_data.remote.urls import is_url, redact
@@ -81,7 +81,7 @@ def write_shards(
     job = Job(stower, folder, source.records_per_shard, None if share is None else budget)
     numbers = range(-(-len(records) // source.records_per_shard))
     missing = [number for number in numbers[rank::world_size] if not job.is_full(number)]
-    workers = Workers(cores_per_rank() if num_workers is None else num_workers)
+    workers = Workers.or_all_cores(num_workers)
     results = mapped(job.write, missing, workers.at_most(len(missing) if len(missing) > 1 else 0))
     spent = ErrorBudget(budget)
     for skipped in tracked(raising(results), f"Writing {len(missing):,} shards", len(missing), shown=len(missing) > 1):

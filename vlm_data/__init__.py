@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from vlm_data.datasets import ConversationDataset as ConversationDataset
     from vlm_data.errors import DataError as DataError
     from vlm_data.errors import StorageError as StorageError
+    from vlm_data.families.internvl import InternVLTiling as InternVLTiling
+    from vlm_data.families.qwen import Qwen3Patchify as Qwen3Patchify
+    from vlm_data.families.qwen import QwenPatchify as QwenPatchify
     from vlm_data.loader import Loader as Loader
     from vlm_data.loss import batch_loss as batch_loss
     from vlm_data.loss import preference_logprobs as preference_logprobs
@@ -35,9 +38,6 @@ if TYPE_CHECKING:
     from vlm_data.sharding import write_shards as write_shards
     from vlm_data.stream import StreamLoader as StreamLoader
     from vlm_data.text.dataset import TokenDataset as TokenDataset
-    from vlm_data.transforms.internvl import InternVLTiling as InternVLTiling
-    from vlm_data.transforms.qwen import Qwen3Patchify as Qwen3Patchify
-    from vlm_data.transforms.qwen import QwenPatchify as QwenPatchify
 
 # Names load on first use, so that the command line starts without importing torch.
 _MODULES = {
@@ -46,13 +46,13 @@ _MODULES = {
     "Collator": "collate",
     "ConversationDataset": "datasets",
     "DataError": "errors",
-    "InternVLTiling": "transforms.internvl",
+    "InternVLTiling": "families.internvl",
     "Loader": "loader",
     "Mixture": "mixture",
     "PreferenceDataset": "preference",
     "Processor": "processor",
-    "Qwen3Patchify": "transforms.qwen",
-    "QwenPatchify": "transforms.qwen",
+    "Qwen3Patchify": "families.qwen",
+    "QwenPatchify": "families.qwen",
     "Sample": "sample",
     "StorageError": "errors",
     "StreamLoader": "stream",

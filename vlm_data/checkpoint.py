@@ -5,10 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
-
-from vlm_data.sentencepiece_model import load_sentencepiece
+import huggingface_hub
 
 _HUB_FILES = ["*config.json", "chat_template.*", "tokenizer.*", "vocab.json", "merges.txt", "*_tokens*.json"]
 _UNSET_LENGTH = 10**12  # a tokenizer with no limit reports a huge one
@@ -44,7 +41,7 @@ class Checkpoint:
         if not folder.is_dir():
             if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise FileNotFoundError(f"{name} is not a checkpoint folder.")
-            folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES, **hub_options))
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=_HUB_FILES, **hub_options))
         if needs_config and not (folder / "config.json").is_file():
             raise FileNotFoundError(f"{name} has no config.json. For an adapter, name its base model.")
         return cls(str(name), folder)
@@ -90,6 +87,9 @@ class Checkpoint:
     def load_tokenizer(self) -> Any:
         if self._hf_tokenizer is not None:
             return self._hf_tokenizer
+        # Here, since it takes seconds, and the stand-alone transforms do without.
+        from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+
         assert self.folder is not None
         if "auto_map" not in self.tokenizer_settings:
             # Given no config, AutoTokenizer would look for a remote one's class.
@@ -98,6 +98,8 @@ class Checkpoint:
         if (self.folder / "tokenizer.json").is_file():
             return PreTrainedTokenizerFast.from_pretrained(self.folder)
         if (self.folder / "tokenizer.model").is_file():
+            from vlm_data.sentencepiece_model import load_sentencepiece
+
             return load_sentencepiece(self.folder / "tokenizer.model", self.tokenizer_settings)
         raise FileNotFoundError(f"{self.name} has neither tokenizer.json nor tokenizer.model.")
 
@@ -117,7 +119,7 @@ def _folder_on_disk(name: str) -> Path | None:
     if name and Path(name).is_dir():
         return Path(name)
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
     except ValueError:  # not a repository's name
         return None
     return Path(config).parent if isinstance(config, str) else None

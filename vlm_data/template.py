@@ -8,7 +8,6 @@ from typing import Any
 
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from vlm_data.errors import DataError
 
@@ -118,6 +117,8 @@ def _compile(source: str) -> Any:
 @cache
 def _sandbox() -> Any:
     """HF's sandboxed environment, without the checks on `a.b` that take most of a render and always end the same."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
     environment = _compile_jinja_template("").environment.overlay()
     checked_getattr = environment.getattr
     dict_attributes = frozenset(dir(dict))

@@ -11,12 +11,12 @@ from PIL import Image
 from vlm_data.catalogs.entries import on_disk, read_entries, reading_entry
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
+from vlm_data.families.internvl import InternVLTiling
 from vlm_data.files import PathLike
 from vlm_data.formats.values import tidied
 from vlm_data.mixture import Mixture
 from vlm_data.preference import PreferenceDataset
 from vlm_data.processor import Processor
-from vlm_data.transforms.internvl import InternVLTiling
 
 
 class _MetaEntry(msgspec.Struct):

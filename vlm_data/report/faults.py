@@ -20,7 +20,7 @@ _KINDS = {
     ("media.locate", "remote"): "unreachable media",
     ("media.video",): "bad video",
     ("media",): "bad image",
-    ("transforms", "sample_maker"): "media that do not suit the model",
+    ("families", "transforms", "sample_maker"): "media that do not suit the model",
     ("chat", "messages", "template", "qwen_chatml", "text"): "text that does not suit the model",
     ("fitting",): "too long",
     ("datasets.require_answer",): "nothing to train on",

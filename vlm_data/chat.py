@@ -5,7 +5,8 @@ chat is then cut at those end-of-turn tokens, and the pieces that hold a header 
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import groupby
+from itertools import compress, count, groupby, pairwise
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from vlm_data.conversation import Conversation, Kind, MediaPart, Turn
@@ -58,7 +59,8 @@ class ChatEncoder:
         escape = Escaper([*tokenizer.control_tokens, self._template.header, SEAM, *(old for old, _ in markup)])
         self._writer = MessageWriter(self._template, escape)
         self._placeholder_ids, self._media_text, self.markup = placeholder_ids, media_text, markup
-        self._closing_ids = tokenizer.encode(self._template.end_of_turn + self._template.closing)[1:]
+        self._end_id = tokenizer.added_ids[self._template.end_of_turn]
+        self._closing_ids = self._encode_after(1, self._template.closing)
         self._last_prompt: tuple[str, list[int]] = ("", [])
 
     def encode_for_training(self, conversation: Conversation) -> EncodedChat:
@@ -67,7 +69,8 @@ class ChatEncoder:
             return self._encode_document(conversation)
         template, turns, messages, tools = self._prepare(conversation)
         end, trained = template.end_of_turn, [turn.is_trained for turn in turns]
-        pieces = self._marked_up(template.render(messages, False, tools=tools)).split(end)
+        text = self._marked_up(template.render(messages, False, tools=tools))
+        pieces = text.split(end)
         places = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
         numbers = [number for number, piece in enumerate(pieces[:-1]) if template.header in piece]
         if len(numbers) != len(places):
@@ -79,26 +82,30 @@ class ChatEncoder:
                 if place < len(turns) - 1:
                     before = pieces[number].partition(template.header)[0]
                     pieces[number] = before + template.as_last_answer(system, messages[place])
-        check_nothing_dropped(messages, trained, tools, end.join(pieces))
+            text = end.join(pieces)
+        check_nothing_dropped(messages, trained, tools, text)
 
-        ids: list[int] = []
-        stretches: list[Weighted] = []
-        endings, done = [], 0
+        ids = self._encode(text)
+        if ids.count(self._end_id) != len(pieces) - 1:
+            raise DataError(f"the tokenizer does not keep {end} apart from the text, so the answers cannot be found.")
+        bounds = [0]
+        for _ in pieces[1:]:
+            bounds.append(ids.index(self._end_id, bounds[-1]) + 1)
+        spans, endings, weights = [], [], list[Weighted]()
         for number, place in answers:
-            # Text on either side of a control token is tokenised apart, but may depend on the token being there.
-            if done < number:
-                ids += self._encode_after(done, end.join(pieces[done:number]) + end)
-            answer_ids = self._encode_after(number, pieces[number] + end)
-            starts = self._starts(template, turns[place], number, pieces[number], answer_ids)
-            for start, stop, weight in zip(starts, [*starts[1:], len(answer_ids)], turns[place].weights, strict=True):
-                if weight and start < stop:
-                    stretches.append((len(ids) + start, len(ids) + stop, weight))
-            ids += answer_ids
-            endings.append(len(ids))
-            done = number + 1
-        rest = end.join(pieces[done:])
-        ids += self._closing_ids if done and rest == self._template.closing else self._encode_after(done, rest)
-        spans, weights = [stretch[:2] for stretch in stretches], [stretch for stretch in stretches if stretch[2] != 1]
+            turn, piece, first, stop = turns[place], pieces[number], bounds[number], bounds[number + 1]
+            start = _end_of_shared(ids, first, self._prompt_ids(template, number, piece))
+            endings.append(stop)
+            if turn.weights == (1,):
+                spans.append((start, stop))
+                continue
+            starts = [start]
+            for change in self._writer.weight_changes(turn, piece, piece.index(template.header) + len(template.header)):
+                starts.append(max(starts[-1], _end_of_shared(ids, first, self._encode_after(number, piece[:change]))))
+            for span, weight in zip(pairwise([*starts, stop]), turn.weights, strict=True):
+                if weight and span[0] < span[1]:
+                    spans.append(span)
+                    weights += [(*span, weight)] * (weight != 1)
         if self._chatml:
             spans = with_turn_marks(ids, spans, self._tokenizer.added_ids)
         return EncodedChat(ids, spans, self._find_slots(ids, conversation), weights, endings, self._closing_ids)
@@ -173,29 +180,28 @@ class ChatEncoder:
         return [id_ for stretch in text.split(SEAM) for id_ in self._tokenizer.encode(stretch)]
 
     def _encode_after(self, piece_number: int, text: str) -> list[int]:
+        """Text on either side of a control token is tokenised apart, but may depend on the token being there."""
         if piece_number == 0:
             return self._encode(text)
         return self._encode(self._template.end_of_turn + text)[1:]
 
-    def _starts(self, template: Template, turn: Turn, piece_number: int, piece: str, ids: list[int]) -> list[int]:
-        """Where in an answer's `ids` each of its weights starts. The first does after the generation prompt."""
+    def _prompt_ids(self, template: Template, piece_number: int, piece: str) -> list[int]:
+        """Of an answer's piece, up to the end of its generation prompt."""
         header = piece.index(template.header)
-        prompt = piece[:header] + next(text for text in template.prompts if piece.startswith(text, header))
-        known, prompt_ids = self._last_prompt
-        if prompt != known or piece_number == 0:
-            prompt_ids = self._encode_after(piece_number, prompt)
-            if piece_number:
-                self._last_prompt = prompt, prompt_ids
-        starts = [_shared_length(ids, prompt_ids)]
-        if len(turn.weights) > 1:
-            for change in self._writer.weight_changes(turn, piece, header + len(template.header)):
-                starts.append(max(starts[-1], _shared_length(ids, self._encode_after(piece_number, piece[:change]))))
-        return starts
+        for text in template.prompts:
+            if piece.startswith(text, header):
+                break
+        prompt = piece[:header] + text
+        if piece_number == 0:
+            return self._encode(prompt)
+        if prompt != (last := self._last_prompt)[0]:
+            self._last_prompt = last = prompt, self._encode_after(piece_number, prompt)
+        return last[1]
 
     def _find_slots(self, ids: list[int], conversation: Conversation) -> list[int]:
         if not (media := conversation.media):
             return []
-        slots = [position for position, id_ in enumerate(ids) if id_ in self._placeholder_ids]
+        slots = [*compress(count(), map(self._placeholder_ids.__contains__, ids))]
         if len(slots) != len(media):
             kinds = " and ".join(sorted({f"{part.kind}s" for part in media}))
             raise DataError(
@@ -204,9 +210,7 @@ class ChatEncoder:
         return slots
 
 
-def _shared_length(ids: list[int], start_ids: list[int]) -> int:
+def _end_of_shared(ids: list[int], first: int, start_ids: list[int]) -> int:
     """A token that joins the end of a text's start to what follows, as two newlines do, counts as the latter's."""
-    length = len(start_ids)
-    while ids[:length] != start_ids[:length]:
-        length -= 1
-    return length
+    found = ids[first : first + len(start_ids)]
+    return first + len(found if found == start_ids else commonprefix([found, start_ids]))  # type: ignore[list-item]

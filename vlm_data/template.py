@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from os.path import commonprefix
+from types import BuiltinMethodType
 from typing import Any
 
 from jinja2.runtime import LoopContext
@@ -14,6 +15,7 @@ from vlm_data.errors import DataError
 type Message = dict[str, Any]
 
 _MOST_VARIANTS = 64
+_JINJAS_OWN = {"_loop_vars", "_block_vars"}  # keywords that it adds to calls
 _FIXED_VARIABLES = ("_token", "own_bos", "messages", "tools", "add_generation_prompt")
 _SYSTEM: Message = {"role": "system", "content": "S;"}
 _QUESTION: Message = {"role": "user", "content": "Q?"}
@@ -116,11 +118,11 @@ def _compile(source: str) -> Any:
 
 @cache
 def _sandbox() -> Any:
-    """HF's sandboxed environment, without the checks on `a.b` that take most of a render and always end the same."""
+    """HF's sandboxed environment, without the checks on `a.b` and `a.b()` that take most of a render and always end the same."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     environment = _compile_jinja_template("").environment.overlay()
-    checked_getattr = environment.getattr
+    checked_getattr, checked_call = environment.getattr, environment.call
     dict_attributes = frozenset(dir(dict))
     allowed: set[tuple[type, str]] = set()
 
@@ -136,5 +138,10 @@ def _sandbox() -> Any:
             allowed.add((kind, name))
         return value
 
-    environment.getattr = quick_getattr
+    def quick_call(context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) is str and not kwargs.keys() - _JINJAS_OWN:
+            return function(*args)
+        return checked_call(context, function, *args, **kwargs)
+
+    environment.getattr, environment.call = quick_getattr, quick_call
     return environment

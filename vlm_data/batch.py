@@ -77,10 +77,11 @@ class Batch(dict[str, Any]):
         """Return the batch on `device`. A dtype applies to pixels only."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
-        moved = Batch(self)
-        vars(moved).update(vars(self))
+        items = dict(self)
         for key, value in self.items():
             if isinstance(value, torch.Tensor):
                 is_pixels = key.startswith("pixel_values")
-                moved[key] = value.to(device, dtype if is_pixels else None, non_blocking=non_blocking)
+                items[key] = value.to(device, dtype if is_pixels else None, non_blocking=non_blocking)
+        moved = Batch(items)
+        vars(moved).update(vars(self))
         return moved

@@ -24,10 +24,11 @@ class Workload:
     settings: dict[str, int] = field(default_factory=dict)
     footage: Footage | None = None
     device: str = "cpu"
+    batch_size: int = BATCH_SIZE
 
-    @property
-    def batch_size(self) -> int:
-        return 2 if self.footage else BATCH_SIZE
+
+def _clips(checkpoint: str, records: int, footage: Footage, **settings: int) -> Workload:
+    return Workload(checkpoint, None, records, settings, footage, batch_size=2)
 
 
 WORKLOADS = {
@@ -37,12 +38,12 @@ WORKLOADS = {
     "documents": Workload("qwen2.5-vl", "documents", 896, QWEN_SETTINGS),
     "text": Workload("qwen2.5-vl", None, 30000),
     "text-qwen3": Workload("qwen3", None, 30000),
-    "video-360p": Workload("qwen2.5-vl", None, 192, footage=Footage()),
-    "video-720p": Workload("qwen2.5-vl", None, 48, footage=Footage("h264", 2, 15)),
-    "video-720p-qwen3": Workload("qwen3-vl", None, 48, footage=Footage("h264", 2, 10)),
-    "video-hevc": Workload("qwen2.5-vl", None, 32, footage=Footage("hevc", 2)),
-    "video-vp9": Workload("qwen2.5-vl", None, 32, footage=Footage("vp9", 2)),
-    "video-sparse": Workload("qwen2.5-vl", None, 32, {"max_frames": 16}, Footage("h264", 1, 600)),
+    "video-360p": _clips("qwen2.5-vl", 192, Footage()),
+    "video-720p": _clips("qwen2.5-vl", 48, Footage("h264", 2, 15)),
+    "video-720p-qwen3": _clips("qwen3-vl", 48, Footage("h264", 2, 10)),
+    "video-hevc": _clips("qwen2.5-vl", 32, Footage("hevc", 2)),
+    "video-vp9": _clips("qwen2.5-vl", 32, Footage("vp9", 2)),
+    "video-sparse": _clips("qwen2.5-vl", 32, Footage("h264", 1, 600), max_frames=16),
 }
 
 

@@ -1,6 +1,5 @@
 """Real ranks with torchrun's environment. They fork from a server that has done the slow imports."""
 
-import gc
 import multiprocessing
 import os
 import runpy
@@ -8,19 +7,11 @@ import signal
 import socket
 import sys
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "lightning",
-        "pytest",
-        "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
-        "transformers.trainer",
-        "vlm_data.loader",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["warm"])
 
 
 def launch(function, *arguments, ranks=2, device="cpu"):
@@ -46,7 +37,7 @@ def launch(function, *arguments, ranks=2, device="cpu"):
 
 
 def run_script(script, *arguments, cwd, ranks=1):
-    """What a script prints, without the seconds that a new interpreter takes to import everything."""
+    """What a script or a module prints, without the seconds that a new interpreter takes to import everything."""
     (log := cwd / "printed.txt").write_text("")
     assert launch(_as_main, script, list(map(str, arguments)), log, ranks=ranks) == [0] * ranks
     return log.read_text()
@@ -54,9 +45,14 @@ def run_script(script, *arguments, cwd, ranks=1):
 
 def _as_main(script, arguments, log):
     os.chdir(log.parent)
-    os.environ |= {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(log.parent)}
+    os.environ["XDG_CACHE_HOME"] = str(log.parent)
+    os.environ |= {"PET_RUN_PATH": "1", "PET_START_METHOD": "fork"}  # torchrun's workers keep the imports too
+    multiprocessing.set_start_method(None, force=True)  # as in a new interpreter
     sys.argv = [str(script), *arguments]
-    with log.open("a") as file, redirect_stdout(file):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stdout.fileno())
+    if isinstance(script, str):
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
         runpy.run_path(str(script), run_name="__main__")
 
 
@@ -73,13 +69,12 @@ def as_a_host_of_its_own(rank):
 def _as_rank(rank, ranks, port, device, function, arguments):
     import torch
 
-    gc.freeze()  # a collection would copy the pages of all those modules
     os.setsid()  # so that its workers end with it
     multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_forkserver_preload(["vlm_data.loader"])  # once for all of a rank's workers
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     if device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         place = {"LOCAL_RANK": rank, "GROUP_RANK": 0, "LOCAL_WORLD_SIZE": ranks}
     else:  # has not been run on a GPU
         as_a_host_of_its_own(rank)

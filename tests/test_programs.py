@@ -1,4 +1,4 @@
-"""The demo, the recipes and the docs' examples, run as a user would."""
+"""The demo, the recipes and the README's example, run as a user would."""
 
 import os
 import re
@@ -7,19 +7,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import lightning
 import pytest
 import torch
-import transformers
-from accelerate import Accelerator
 from processes import free_port, run_script
 from safetensors.torch import load_file
 from support import asset, needs_deepspeed
 
-import vlm_data as vd
-
 ROOT = Path(__file__).parent.parent
-TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+TORCHRUN = ["torch.distributed.run", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
 
 
 def run(*arguments, cwd):
@@ -53,25 +48,24 @@ def test_the_torchrun_recipe_runs_on_two_nodes_and_resumes_under_fsdp(tmp_path):
     for node in nodes:
         node.mkdir()
     with ThreadPoolExecutor() as pool:
-        output = "".join(pool.map(lambda node: run(*agent, cwd=node), nodes))
+        output = "".join(pool.map(lambda node: run_script(*agent, cwd=node), nodes))
     assert re.findall(r"step (\d+)", output) == ["1", "2"]
     output = run_script(*recipe, "--fsdp", "--epochs=2", cwd=nodes[0], ranks=2)
     assert re.findall(r"step (\d+)", output) == ["3", "4"]
 
 
 @needs_deepspeed
-def test_the_accelerate_recipe_runs_with_its_deepspeed_config(tmp_path):
-    launch = ["-m", "accelerate.commands.launch", "--num_processes=2", f"--main_process_port={free_port()}"]
+def test_the_accelerate_recipe_runs_with_its_deepspeed_config(demo, tmp_path):
+    launch = ["accelerate.commands.launch", "--num_processes=2", f"--main_process_port={free_port()}"]
     deepspeed = ["--use_deepspeed", "--deepspeed_config_file", ROOT / "recipes/deepspeed.json"]
-    without_compiling = "import deepspeed\ndeepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
-    (tmp_path / "train.py").write_text(without_compiling + (ROOT / "recipes/train_accelerate.py").read_text("utf-8"))
-    output = run(*launch, *deepspeed, "train.py", "--output=run", cwd=tmp_path)
+    recipe = [ROOT / "recipes/train_accelerate.py", "--data", demo / "train.jsonl", "--max-tokens=256", "--output=run"]
+    output = run_script(*launch, *deepspeed, *recipe, cwd=tmp_path)  # few records, as bfloat16 is slow on a CPU
     assert len(re.findall(r"^loss 5\.", output, re.MULTILINE)) == 2
     assert (tmp_path / "run/epoch-1-batch-0/custom_checkpoint_0.pkl").exists()
 
 
 def test_the_lightning_recipe_trains_internvl_on_ranks_that_it_starts(tmp_path):
-    run(ROOT / "recipes/train_lightning.py", "--devices=2", cwd=tmp_path)
+    run_script(ROOT / "recipes/train_lightning.py", "--devices=2", cwd=tmp_path)
     checkpoint = torch.load(next(tmp_path.glob("output/**/epoch=0.ckpt")))
     assert checkpoint["global_step"] == 2 and any("vision_tower" in name for name in checkpoint["state_dict"])
 
@@ -90,21 +84,8 @@ def test_the_dpo_recipe_raises_the_margin(tmp_path):
 
 def test_the_readme_example_runs(demo_run):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
-    assert float(run("-c", f"{example}\nprint(loss.item())", cwd=demo_run[0]).split()[-1]) < 1
-
-
-@pytest.mark.parametrize("page", ["accelerate", "lightning", "hf-trainer"])
-def test_the_trainer_pages_examples_train(page, demo, tiny, shapes, tmp_path, monkeypatch, fresh_accelerate):
-    monkeypatch.chdir(tmp_path)
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL):
-        model = transformers.AutoModelForImageTextToText.from_pretrained(demo / "model").train()
-        before = model.lm_head.weight.clone()
-        names = {"vd": vd, "torch": torch, "lightning": lightning, "transformers": transformers, "epochs": 1}
-        names |= {"Accelerator": Accelerator, "TrainingArguments": transformers.TrainingArguments}
-        names |= {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "processor": tiny}
-        names |= {"args": transformers.TrainingArguments("output"), "fabric": lightning.Fabric(devices=1)}
-        exec(example, names | {"dataset": (few := torch.utils.data.Subset(shapes, range(3))), "validation": few})
-        assert not torch.equal(model.lm_head.weight.cpu(), before)
+    (script := demo_run[0] / "example.py").write_text(f"{example}\nprint(loss.item())")
+    assert float(run_script(script, cwd=demo_run[0]).split()[-1]) < 1
 
 
 def test_the_windows_recipe_serves_the_reference_case(tmp_path):

@@ -42,8 +42,13 @@ class Run:
         return self.name not in ("whole", "killed")
 
     @property
+    def own_context(self):
+        """Workers that are not forked take seconds to start, so the other rank forks its own."""
+        return self.context if os.environ.get("RANK", "0") == "0" else "fork"
+
+    @property
     def options(self):
-        return {"max_tokens": MAX_TOKENS, "num_workers": 1, "multiprocessing_context": self.context}
+        return {"max_tokens": MAX_TOKENS, "num_workers": 1, "multiprocessing_context": self.own_context}
 
     @property
     def lightning_hardware(self):
@@ -58,9 +63,6 @@ class Run:
         return transformers.AutoModelForImageTextToText.from_pretrained(self.checkpoint).train()
 
     def deepspeed_config(self):
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # gloo does, and needs no compiling
         auto = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
         zero = {"stage": self.zero, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 10_000}
         zero |= {"reduce_bucket_size": 10_000, "stage3_gather_16bit_weights_on_model_save": True}
@@ -185,7 +187,7 @@ def with_trainer(run):
         max_grad_norm=0,
         save_steps=SAVED_STEP,
         dataloader_num_workers=1,
-        dataloader_multiprocessing_context=run.context,
+        dataloader_multiprocessing_context=run.own_context,
         ddp_find_unused_parameters=False,
         use_cpu=run.device == "cpu",
         deepspeed=run.deepspeed_config() if run.zero else None,

@@ -72,6 +72,16 @@ def test_media_root_and_absolute_file_urls(tmp_path, from_file):
     assert from_file(llava("Q", image=(tmp_path / "in dir/100%25.png").as_uri()))[0].media[0].width == 56
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.m4v", "video"), ("a.MPG", "video"), ("a.flv", "video"), ("a.Gif", "image")]
+)
+def test_no_medium_is_dropped_for_its_ending(from_file, name, kind):
+    dataset = from_file(*({key: name, "question": "Q", "answer": "A"} for key in ("file_name", "path")))
+    assert [(part.kind, part.source) for part in dataset.conversations(0)[0].media] == [(kind, name)]
+    with pytest.raises(vd.DataError, match=f'"path" is not read, so the record has no {kind}'):
+        dataset[1]
+
+
 def test_tags_take_the_images_in_order_across_turns(tiny):
     a, b, c = (noise(56, 28 * n, n) for n in (2, 3, 4))
     tagged = tiny(chat("<image>x<image>", "A", "y\n<image>\nz", "B"), images=[a, b, c])

@@ -1,19 +1,19 @@
 """The media that a record lists beside its turns, and those that it has under a name that is not read."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from vlm_data.conversation import Kind, MediaPart
 from vlm_data.errors import DataError
-from vlm_data.formats.media import are_frames, is_still, read_media
+from vlm_data.formats.media import are_frames, is_still, kind_of, read_media
 from vlm_data.formats.values import as_list, is_empty, number, one_of, structured
 
 MAX_MEDIA = 2048
 MEDIA_KEYS: dict[str, Kind] = {"images": "image", "image": "image", "videos": "video", "video": "video"}
 
 _MEDIA_LIKE_KEY = re.compile(r"img|(image|img|video)s?_?(\d+|(path|url|file|name|filename|bytes|base64)s?)")
-_VIDEO_NAME = re.compile(r"\.(mp4|mkv|mov|avi|webm)$", re.IGNORECASE)
 _VIDEO_OPTIONS = ("video_start", "video_end", "sample_fps")  # other names are too plain to be more than notes
 _WRITTEN_LIST = re.compile(r"""\[\s*(\]|["'{\[].*\])""", re.DOTALL)
 
@@ -67,4 +67,6 @@ def _kind_of(value: Any) -> Kind | None:
     value = value[0] if isinstance(value, list) and value else value
     if value is None or isinstance(value, (int, float)) or (isinstance(value, str) and len(value) > 4096):
         return None
-    return "image" if is_still(value) else "video" if isinstance(value, str) and _VIDEO_NAME.search(value) else None
+    if isinstance(value, str | os.PathLike):
+        return kind_of(str(value))
+    return "image" if is_still(value) else None

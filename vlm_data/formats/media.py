@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from numbers import Real
@@ -15,6 +16,7 @@ from vlm_data.formats.values import first_given
 from vlm_data.media.video.frame_list import STILL_NAME
 
 LISTED = ""  # the source of a bare {"type": "image"}, which the record's list will fill
+VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|ts|mpe?g|flv|wmv|ogv|3gp|mxf|ivf|y4m)$", re.IGNORECASE)
 
 _DETAIL_TILES = {"low": 6, "medium": 12, "high": 24}
 
@@ -97,6 +99,13 @@ def read_options(fields: Mapping[str, Any], kind: Kind) -> dict[str, Any]:
         if fields.get(key) is not None and (value := read(key, fields[key])) is not None:
             options[_OTHER_NAMES.get(key, key)] = value
     return options
+
+
+def kind_of(name: str) -> Kind | None:
+    """By its ending. A GIF is an image unless a record lists it as a video."""
+    if STILL_NAME.search(name) or name.lower().endswith(".gif"):
+        return "image"
+    return "video" if VIDEO_NAME.search(name) else None
 
 
 def are_frames(entries: list[Any]) -> bool:

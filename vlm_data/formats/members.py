@@ -13,17 +13,18 @@ from vlm_data.conversation import Kind, MediaPart, identity_of
 from vlm_data.errors import DataError
 from vlm_data.formats import Example, read_example
 from vlm_data.formats.listed import MEDIA_KEYS
+from vlm_data.formats.media import kind_of
 from vlm_data.formats.placing import count_tags
 from vlm_data.formats.values import is_empty, tidied
-from vlm_data.media.video.frame_list import STILL_NAME, numbered
+from vlm_data.media.video.frame_list import numbered
 from vlm_data.sources import Members, Record
 
 ALIASES = "__members__"  # a field that maps names in the record to members
-VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|ts|mpe?g|flv|wmv|ogv|3gp|mxf|ivf|y4m)$")
 
 _TEXT_NAME = re.compile(r"\.(json|txt|text|cls|caption)$")
 _SOUND_NAME = re.compile(r"\.(wav|flac|mp3|m4a|ogg|opus)$")
 _KINDS: tuple[Kind, ...] = ("image", "video")
+_KIND_WORDS: dict[str, Kind] = {"image": "image", "img": "image", "video": "video"}  # in the place of an ending
 
 
 class Naming(NamedTuple):
@@ -36,11 +37,8 @@ def is_text(member: str) -> bool:
     return _TEXT_NAME.search(f".{member}") is not None
 
 
-def kind_of(member: str) -> Kind | None:
-    name = f".{member}"
-    if STILL_NAME.search(name) or name.endswith((".gif", ".image", ".img")):
-        return "image"
-    return "video" if VIDEO_NAME.search(name) or name.endswith(".video") else None
+def member_kind(member: str) -> Kind | None:
+    return _KIND_WORDS.get(member.rpartition(".")[2]) or kind_of(f".{member}")
 
 
 def split_sample(key: str, contents: Mapping[str, Any]) -> tuple[dict[str, Any], Members]:
@@ -51,7 +49,7 @@ def split_sample(key: str, contents: Mapping[str, Any]) -> tuple[dict[str, Any],
     if not isinstance(fields, dict | list):
         raise DataError(f"{key}.json must hold a record or a list of messages, not {fields!r:.40}.")
     fields = {"messages": fields} if isinstance(fields, list) else dict(fields)
-    kinds, named = set(map(kind_of, media)), dict[str, Any]()
+    kinds, named = set(map(member_kind, media)), dict[str, Any]()
     for member, content in texts.items():
         name = member.rpartition(".")[0] or ("label" if member == "cls" else "caption" if kinds - {None} else "text")
         if named.setdefault(name, content) != content:
@@ -73,7 +71,7 @@ def with_members(record: Record) -> Record:
         if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
             value = value["bytes"] or value["path"]
         if value is not None and not (name := str(name)).startswith("__"):
-            is_medium = isinstance(value, bytes) or (kind_of(name) and not isinstance(value, str | list))
+            is_medium = isinstance(value, bytes) or (member_kind(name) and not isinstance(value, str | list))
             if is_text(name) or is_medium:
                 contents[name] = value
             if name not in contents or name in MEDIA_KEYS:
@@ -102,7 +100,7 @@ def name_members(record: Record, *, chats_only: bool = False) -> Naming:
             raise
         example = None
     if example is None or not example.media:
-        if not any(map(kind_of, members.media)) and not {"audio", "images"} & tidied(fields).keys():
+        if not any(map(member_kind, members.media)) and not {"audio", "images"} & tidied(fields).keys():
             raise DataError(
                 f"the member {members.key}.{next(iter(members.media))} is not read, so the record has no media. "
                 'Name it in "images" or "videos", or if it is neither, give the record "images": [] with convert=.'
@@ -127,7 +125,7 @@ def _parsed(key: str, member: str, content: Any) -> Any:
 
 def _listed(members: Members, example: Example | None) -> dict[str, list[str]]:
     """The media of a record that names none. Where its text has tags, those say which members are meant."""
-    found = {kind: [member for member in members.media if kind_of(member) == kind] for kind in _KINDS}
+    found = {kind: [member for member in members.media if member_kind(member) == kind] for kind in _KINDS}
     turns = [turn for turn in example.conversation.turns if turn.role != "assistant"] if example else []
     tagged = [kind for kind in _KINDS if any(count_tags(turn, f"<{kind}>") for turn in turns)]
     if len(tagged) == 1:  # LLaVA-Video marks a video with <image>, and images under <video> are its frames
@@ -150,7 +148,7 @@ def _matched(parts: list[MediaPart], members: Members) -> dict[str, Any]:
                     unknown["image" if is_frames else part.kind][name] = None
     for kind, names in unknown.items():
         taken = {member for member in matched.values() if isinstance(member, str)} if names else members.media
-        if spare := [member for member in members.media if member not in taken and kind_of(member) == kind]:
+        if spare := [member for member in members.media if member not in taken and member_kind(member) == kind]:
             if len(spare) != len(names):
                 raise DataError(
                     f"it names the {kind}s {list(names)!r:.100}, but the members of {members.key} are {spare!r:.100}."

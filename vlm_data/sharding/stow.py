@@ -14,8 +14,8 @@ from PIL import ExifTags, Image
 from vlm_data.conversation import MediaPart, identity_of
 from vlm_data.errors import DataError
 from vlm_data.formats import Example
-from vlm_data.formats.media import read_media
-from vlm_data.formats.members import ALIASES, VIDEO_NAME, name_members, read_record, split_sample, with_members
+from vlm_data.formats.media import VIDEO_NAME, read_media
+from vlm_data.formats.members import ALIASES, name_members, read_record, split_sample, with_members
 from vlm_data.media.image import decode, format_of, probe
 from vlm_data.media.locate import REFERENCES, Root, locate
 from vlm_data.media.stored import StoredMedium, loaded

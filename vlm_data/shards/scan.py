@@ -11,7 +11,7 @@ from typing import IO
 from xxhash import xxh3_64_intdigest
 
 from vlm_data.errors import DataError, Origin
-from vlm_data.formats.members import is_text, kind_of, read_record, split_sample
+from vlm_data.formats.members import is_text, member_kind, read_record, split_sample
 from vlm_data.media.image import probe
 from vlm_data.media.stored import ImageFacts, Span
 from vlm_data.media.video import span_of
@@ -73,7 +73,7 @@ def _samples(headers: Iterator[tarfile.TarInfo]) -> list[tuple[str, list[Member]
 
 def _refuse_dotted_key(key: str, names: list[str]) -> None:
     """With "a.1.jpg" and "a.1.txt", all of "a.*" would be one sample."""
-    media_stems = {name.rpartition(".")[0] for name in names if kind_of(name)}
+    media_stems = {name.rpartition(".")[0] for name in names if member_kind(name)}
     for name in filter(is_text, names):
         if (stem := name.rpartition(".")[0]) and (stem in media_stems or not stem.isidentifier()):
             raise DataError(
@@ -89,7 +89,7 @@ def _entry(tar: IO[bytes], number: int, key: str, members: list[Member]) -> Entr
         member.checksum = xxh3_64_intdigest(content)
         if is_text(member.name):
             member.text = content
-        elif kind_of(member.name) == "image":
+        elif member_kind(member.name) == "image":
             with suppress(DataError):
                 image = probe(content)
                 member.image = ImageFacts(image.height, image.width, image.orientation)
@@ -106,7 +106,7 @@ def _entry(tar: IO[bytes], number: int, key: str, members: list[Member]) -> Entr
 
 def _clips(key: str, members: list[Member]) -> list[tuple[Member, Span]]:
     """The stretches of video that the record shows, or whole videos if it needs a user's function to be read."""
-    videos = [member for member in members if kind_of(member.name) == "video"]
+    videos = [member for member in members if member_kind(member.name) == "video"]
     if not videos and not any(member.name.endswith("gif") for member in members):
         return []
     try:

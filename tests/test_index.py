@@ -1,6 +1,7 @@
 """Cost tables: what they hold, when they are used again, and when they must not be."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import vlm_data as vd
 from vlm_data.cli import app
 from vlm_data.index import Index, build
 from vlm_data.pool import Workers
+from vlm_data.record_views import version_of
 
 
 def costs_of(dataset, workers=0):
@@ -231,3 +233,15 @@ def test_records_in_memory_have_one_digest_in_every_process():
     )
     digests = {subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed}) for seed in "12"}
     assert len(digests) == 1
+
+
+def test_a_functions_version_follows_its_sets_and_patterns_but_not_a_sets_order():
+    def version(value):
+        return version_of(lambda record: value)
+
+    assert list({0, 8}) != list({8, 0})  # as sets of strings differ between processes
+    assert version({"skip": [{0, 8}]}) == version({"skip": [{8, 0}]}) != version({"skip": [{0, 9}]})
+    patterns = [re.compile("a"), re.compile("b"), re.compile("a", re.IGNORECASE)]
+    assert len({version(value) for pattern in patterns for value in (pattern, {pattern: ""})}) == 6
+    (loop := []).append(loop)
+    assert version(loop) == version(loop)

@@ -1,6 +1,8 @@
 """Records as a dataset sees them: through a user's function, or once for each of their answers."""
 
+import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -88,6 +90,8 @@ class SplitRecords(RecordView):
 def version_of(convert: Any, depth: int = 3) -> str:
     """Of a function's code and the values that it is bound to. A change may be for a rare record, so any counts."""
     if not callable(convert) or not depth or inspect.isclass(convert):
+        with suppress(RecursionError):  # a value that holds itself
+            convert = _steady(convert)
         return digest_of([convert])
     bound = dict(getattr(convert, "__dict__", {}))
     if isinstance(convert, partial):
@@ -102,6 +106,19 @@ def version_of(convert: Any, depth: int = 3) -> str:
     else:
         bound[""] = type(convert).__call__
     return digest_of((name, version_of(bound[name], depth - 1)) for name in sorted(bound))
+
+
+def _steady(value: Any) -> Any:
+    """In a form to digest. A set's order differs between processes, and a pattern would count only as its type."""
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, set | frozenset):
+        return sorted(digest_of([_steady(item)]) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    return list(map(_steady, value)) if isinstance(value, list | tuple) else value
 
 
 def _with_rest(messages: Any, fields: Any) -> dict[str, Any]:

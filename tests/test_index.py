@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import vlm_data as vd
 from vlm_data.cli import app
+from vlm_data.fingerprint import spread
 from vlm_data.index import Index, build
 from vlm_data.pool import Workers
 from vlm_data.record_views import version_of
@@ -245,3 +246,17 @@ def test_a_functions_version_follows_its_sets_and_patterns_but_not_a_sets_order(
     assert len({version(value) for pattern in patterns for value in (pattern, {pattern: ""})}) == 6
     (loop := []).append(loop)
     assert version(loop) == version(loop)
+
+
+def test_spot_checks_see_both_kinds_in_data_that_takes_turns(from_file, tmp_path):
+    records = [{"messages": chat("Q", "A")}, {"messages": chat("Q", "A"), "image": "a.png"}] * 64
+    for side in (56, 112):
+        noise(side, side).save(tmp_path / "a.png")
+        assert costs_of(dataset := from_file(*records))["tokens"][1] == len(dataset[1])
+    converts = dict, lambda record: record | ({"image": "b.png"} if "image" in record else {})
+    assert len({from_file(*records, convert=convert).identity["data"] for convert in converts}) == 2
+
+
+def test_a_spread_has_all_of_a_few_records_and_no_period_in_many():
+    assert all(spread(count, 64) == list(range(count)) for count in range(65))
+    assert all({spot % 2 for spot in spread(count, 32)} == {0, 1} for count in range(2, 3000))

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 from PIL import Image
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 
 def digest(content: Any) -> str:
@@ -25,6 +26,12 @@ def digest_of(values: Iterable[Any]) -> str:
         except UnicodeEncodeError, OverflowError, RecursionError:  # reading that record gives the better message
             state.update(b"?")
     return state.hexdigest()
+
+
+def spread(count: int, most: int) -> list[int]:
+    """One record from each equal stretch. Even steps would all land on one kind in data that takes turns."""
+    stretches = pairwise(count * number // most for number in range(most + 1))
+    return [start + xxh3_64_intdigest(b"%d" % start) % (stop - start) for start, stop in stretches if start < stop]
 
 
 def as_json(settings: Any) -> dict[str, Any]:

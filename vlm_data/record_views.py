@@ -14,7 +14,7 @@ import numpy as np
 from vlm_data.conversation import MediaPart
 from vlm_data.errors import DataError, passing_bad_record
 from vlm_data.files import made_once
-from vlm_data.fingerprint import digest_of
+from vlm_data.fingerprint import digest_of, spread
 from vlm_data.formats.listed import MEDIA_KEYS
 from vlm_data.formats.members import read_record
 from vlm_data.formats.placing import is_bare
@@ -49,7 +49,7 @@ class ConvertedRecords(RecordView):
     def digest(self) -> str:
         """The function is known by what it makes of a spread of records, so moving or tidying it outdates no state."""
         results = []
-        for index in range(0, len(self), -(-len(self) // _SPOT_CHECKS)):
+        for index in spread(len(self), _SPOT_CHECKS):
             with passing_bad_record():
                 results.append(self[index].fields)
         return digest_of([self._records.digest(), *results])

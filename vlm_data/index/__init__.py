@@ -11,7 +11,7 @@ import numpy as np
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
 from vlm_data.faults import ErrorBudget
-from vlm_data.fingerprint import digest_of
+from vlm_data.fingerprint import digest_of, spread
 from vlm_data.fitting import LengthLimit
 from vlm_data.index.build import Job
 from vlm_data.index.store import Store, Table
@@ -94,6 +94,6 @@ class Index:
 
     def _is_stale(self, table: Table, job: Job) -> bool:
         """Media files are too many to be part of the key, so a spread of records is measured again."""
-        spots = np.asarray(job.indices[:: -(-len(job.indices) // _SPOT_CHECKS)])
+        spots = np.array([job.indices[spot] for spot in spread(len(job.indices), _SPOT_CHECKS)])
         now, then = replace(job, indices=spots).run_alone(None), table.costs[spots]
         return bool(((now != then) & (now["tokens"] > 0) & (then["tokens"] > 0)).any())

@@ -13,7 +13,7 @@ from filelock import FileLock
 from vlm_data.errors import DataError, passing_bad_record, raising, require_positive
 from vlm_data.faults import ErrorBudget, share_to_skip
 from vlm_data.files import PathLike, Storage, cache_folder
-from vlm_data.fingerprint import digest_of
+from vlm_data.fingerprint import digest_of, spread
 from vlm_data.opening import open_media_root, open_records
 from vlm_data.pool import Workers, mapped, tracked
 from vlm_data.ranks import resolve_ranks
@@ -97,8 +97,7 @@ def write_shards(
 
 def _describe(stower: Stower, shard_size: int, per_shard: int | None) -> Source:
     records, sizes, spot_checks = stower.records, [], {}
-    # Not at even steps, which would all land on one kind of record in data that takes turns.
-    for index in sorted({spot * 0x9E3779B1 % 2**32 * len(records) >> 32 for spot in range(_SPOT_CHECKS)}):
+    for index in spread(len(records), _SPOT_CHECKS):
         with passing_bad_record():
             members = stower.members(index).values()
             sizes.append(sum(len(content) + _MEMBER_OVERHEAD for content in members))

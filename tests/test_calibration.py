@@ -8,7 +8,7 @@ from abridged import abridged
 from hypothesis import given
 from hypothesis import strategies as st
 from models import conversations, processor_for, tiny_model
-from support import HF_VISION, asset, chat, noise, ours, sample_of, supervised, theirs
+from support import HF_VISION, asset, chat, encoded, noise, ours, sample_of, supervised, theirs
 
 import vlm_data as vd
 
@@ -103,3 +103,16 @@ def test_a_long_calibration_sample_keeps_its_image_whole(tiny):
     (sample,) = vd.calibration_set(vd.ConversationDataset(records, tiny), max_length=99)
     assert sample["input_ids"].shape == (1, 99)
     assert 4 * (sample["input_ids"] == tiny.image_token_id).sum() == len(sample["pixel_values"]) > 0
+
+
+def test_a_calibration_set_skips_what_its_dataset_does(tiny, caplog):
+    cut_short = {"messages": chat("Q", "A"), "image": encoded(noise(90, 90), "JPEG")[:2000]}
+    records = [cut_short, {"q": "Q"}] * 3 + [{"messages": chat("Q", "A")}] * 3
+    dataset = vd.ConversationDataset(records, tiny, on_error="skip")
+    assert len(vd.calibration_set(dataset)) == 3 and caplog.text.count("Skipped") == 6
+    assert len(vd.calibration_set(dataset, num_samples=2)) == 2
+    with pytest.raises(vd.DataError, match=r"data\[\d\]"):
+        vd.calibration_set(records, tiny)
+    for count, cause in [(2, "every record is bad"), (20, "over the error budget")]:
+        with pytest.raises(vd.DataError, match=cause):
+            vd.calibration_set(vd.ConversationDataset([cut_short] * count, tiny, on_error="skip"))

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from vlm_data.datasets import ConversationDataset
-from vlm_data.errors import require_positive
+from vlm_data.errors import DataError, require_positive
+from vlm_data.faults import ALL_BAD, ErrorBudget
 from vlm_data.files import PathLike
+from vlm_data.fitting import LengthLimit
 from vlm_data.layout import Layout
 from vlm_data.processor import Processor
 from vlm_data.sample import Tokens
@@ -27,7 +29,7 @@ def calibration_set(
 
     Args:
         data: a `ConversationDataset`, or the data and then the `processor` for one.
-        num_samples: the most to take. None takes all.
+        num_samples: the most to take. None takes all. A record that the dataset skips does not count.
         max_length: longer text is cut there. A sample with media is fitted, as with `overflow="truncate"`.
     """
     if num_samples is not None:
@@ -37,12 +39,26 @@ def calibration_set(
     elif processor not in (None, data.processor) or media_root is not None:
         raise ValueError("A ConversationDataset brings its own processor and media_root.")
     limit = replace(data.limit, max_length=min(max_length, data.max_length), overflow="truncate")
-    samples = []
-    for index in shuffled(len(data), chance(seed))[:num_samples].tolist():
-        sample = data.read(index, None)
-        if sample.media and len(sample) > limit.max_length:
-            sample = data.read(index, limit)
-        sample = replace(sample, tokens=Tokens(sample.tokens.ids[: limit.max_length], [], sample.tokens.media))
-        inputs = data.processor.draft([sample], Layout("prompt")).finish()
-        samples.append({key: inputs[key] for key in (inputs if sample.media else ("input_ids", "attention_mask"))})
+    samples: list[dict[str, torch.Tensor]] = []
+    budget = ErrorBudget((data.error_budget or 0) * len(data))
+    for index in shuffled(len(data), chance(seed)).tolist():
+        try:
+            samples.append(_inputs(data, index, limit))
+        except DataError as error:
+            if not data.may_skip(error):
+                raise
+            budget.spend([error])
+        if len(samples) == num_samples:
+            break
+    if not samples:
+        raise DataError(ALL_BAD)
     return samples
+
+
+def _inputs(data: ConversationDataset, index: int, limit: LengthLimit) -> dict[str, torch.Tensor]:
+    sample = data.read(index, None)
+    if sample.media and len(sample) > limit.max_length:
+        sample = data.read(index, limit)
+    sample = replace(sample, tokens=Tokens(sample.tokens.ids[: limit.max_length], [], sample.tokens.media))
+    inputs = data.processor.draft([sample], Layout("prompt")).finish()
+    return {key: inputs[key] for key in (inputs if sample.media else ("input_ids", "attention_mask"))}

@@ -7,6 +7,8 @@ from vlm_data.errors import DataError, Origin
 
 logger = logging.getLogger("vlm_data")
 
+ALL_BAD = "every record is bad. The log gives the causes."
+
 _ALWAYS_ALLOWED = 10
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
-from vlm_data.faults import ErrorBudget
+from vlm_data.faults import ALL_BAD, ErrorBudget
 from vlm_data.fingerprint import digest_of, spread
 from vlm_data.fitting import LengthLimit
 from vlm_data.index.build import Job
@@ -89,7 +89,7 @@ class Index:
             costs[unmeasured] = found
             table = store.add(table.generation + 1, costs)
         if not table.costs["tokens"].any():
-            raise DataError("every record is bad. The log gives the causes.")
+            raise DataError(ALL_BAD)
         return table
 
     def _is_stale(self, table: Table, job: Job) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from support import assert_same_batch, chat, encoded, noise, ours, text_of, trained, turn
 
 import vlm_data as vd
+from vlm_data.formats.turns import read_turns
 
 PICTURE = noise(56, 84)
 DATA_URL = "data:image/png;base64," + base64.b64encode(encoded(PICTURE)).decode()
@@ -313,3 +315,9 @@ def test_any_json_gives_a_trainable_sample_or_a_data_error(tiny, record, kind):
         assert str(error).startswith("record data[0]: ")
     else:
         assert (sample.labels != vd.IGNORE_INDEX).any()
+
+
+def test_thousands_of_messages_join_into_one_answer_quickly():
+    thought, start = f"<think>{'x' * 1000}</think>", time.process_time()
+    (answer,) = read_turns([turn("assistant", thought)] * 9000)
+    assert answer.parts == [thought * 9000] and time.process_time() - start < 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from vlm_data.conversation import Call, NextWeight, Role, Turn
+from vlm_data.conversation import Call, NextWeight, Part, Role, Turn
 from vlm_data.errors import DataError
 from vlm_data.formats.listed import MEDIA_KEYS
 from vlm_data.formats.parts import NO_AUDIO, Result, Thought, joined, read_content
@@ -34,7 +34,7 @@ _ONLY_THINKING = re.compile(r"\s*<think>.*</think>\s*", re.DOTALL)
 def read_turns(messages: list[Any]) -> list[Turn]:
     require_few_turns(len(messages))
     turns: list[Turn] = []
-    has_joins = False
+    answers: dict[int, _Answer] = {}  # by place, those that another assistant message follows
     for count, message in enumerate(messages):
         if type(message) is dict and len(message) == 2:  # nearly all are a role and its text
             name, text = message.get("role") or message.get("from"), message.get("content") or message.get("value")
@@ -44,12 +44,17 @@ def read_turns(messages: list[Any]) -> list[Turn]:
                 continue
         try:
             for turn in _read_message(message):
-                if turn.role == "assistant" and turns and _goes_on(turns[-1], messages[count - 1], message, turn):
-                    turn, has_joins = _continued(turns.pop(), turn), True
+                if turns and turns[-1].role == turn.role == "assistant":
+                    place = len(turns) - 1
+                    answer = answers[place] = answers.get(place) or _Answer(turns[place])
+                    if answer.goes_on(messages[count - 1], message, turn):
+                        answer.add(turn)
+                        continue
                 turns.append(turn)
         except DataError as error:
             raise DataError(f"turn {count + 1}: {error.cause}") from None
-    turns = [turn._replace(parts=joined(turn.parts)) for turn in turns] if has_joins else turns
+    for place, answer in answers.items():
+        turns[place] = answer.whole()
     return _results_in_order(turns) if [turn for turn in turns if turn.call_id] else turns
 
 
@@ -157,31 +162,51 @@ def _read_result(result: Result) -> Iterator[Turn]:
     return _read_message({"role": "tool", "content": result.content, "tool_call_id": result.call_id})
 
 
-def _goes_on(last: Turn, last_message: Mapping[str, Any], message: Mapping[str, Any], turn: Turn) -> bool:
+class _Answer:
     """ms-swift and LLaMA-Factory write one answer as several messages: its reasoning, its text and each call."""
-    if last.role != "assistant" or (last.calls and any(turn.parts)):
-        return False
-    if role_name(message) in _CALLING_ROLES or any(
-        one.get("loss_scale") is not None for one in (last_message, message)
-    ):
-        return True
-    text = "".join(part for part in last.parts if isinstance(part, str))
-    return bool(_ONLY_THINKING.fullmatch(text) if text else last.reasoning and not last.calls)
 
+    def __init__(self, first: Turn) -> None:
+        self._parts: list[Part] = []
+        self._weights = list(first.weights)
+        self._thoughts: list[str] = []
+        self._calls: list[Call] = []
+        self._opens_thinking: bool | None = None  # None until there is text that is not blank
+        self._closes_thinking = self._has_text = False
+        self.add(first)
 
-def _continued(first: Turn, second: Turn) -> Turn:
-    changes = first.weights[-1] != second.weights[0]
-    if changes and first.calls:
-        raise DataError("parallel tool calls must have the same weight.")
-    if len(first.weights) + changes > MAX_WEIGHTS:
-        raise DataError(f"one answer changes its weight more often than the limit of {MAX_WEIGHTS}.")
-    return Turn(
-        "assistant",
-        [*first.parts, *[NextWeight()] * changes, *second.parts],
-        first.weights + second.weights * changes,
-        "\n".join(filter(None, (first.reasoning, second.reasoning))),
-        first.calls + second.calls,
-    )
+    def goes_on(self, last_message: Mapping[str, Any], message: Mapping[str, Any], turn: Turn) -> bool:
+        if self._calls and any(turn.parts):
+            return False
+        is_scaled = any(one.get("loss_scale") is not None for one in (last_message, message))
+        if is_scaled or role_name(message) in _CALLING_ROLES:
+            return True
+        if self._has_text:
+            return bool(self._opens_thinking and self._closes_thinking)
+        return bool(self._thoughts and not self._calls)
+
+    def add(self, turn: Turn) -> None:
+        """Nothing that came before is read or copied again, since there may be thousands of messages."""
+        if self._weights[-1] != turn.weights[0]:
+            if self._calls:
+                raise DataError("parallel tool calls must have the same weight.")
+            if len(self._weights) == MAX_WEIGHTS:
+                raise DataError(f"one answer changes its weight more often than the limit of {MAX_WEIGHTS}.")
+            self._parts.append(NextWeight())
+            self._weights += turn.weights
+        self._parts += turn.parts
+        self._thoughts += filter(None, [turn.reasoning])
+        self._calls += turn.calls
+        text = "".join(part for part in turn.parts if isinstance(part, str))
+        self._has_text |= bool(text)
+        if text := text.strip():
+            self._closes_thinking = text.endswith("</think>")
+            if self._opens_thinking is None:
+                self._opens_thinking = text.startswith("<think>")
+
+    def whole(self) -> Turn:
+        return Turn(
+            "assistant", joined(self._parts), tuple(self._weights), "\n".join(self._thoughts), tuple(self._calls)
+        )
 
 
 def _results_in_order(turns: list[Turn]) -> list[Turn]:

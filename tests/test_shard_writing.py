@@ -220,6 +220,11 @@ def test_it_goes_on_after_a_kill(mixed_file, tiny, tmp_path):
     assert (out / "shard-000000.tar").stat().st_mtime_ns == first and not list(out.glob("*.tmp"))
 
 
+def test_the_folder_is_not_searched_for_each_shard(tmp_path, monkeypatch):
+    monkeypatch.delattr(job, "remove_unfinished")
+    assert vd.write_shards([{"text": "A"}] * 3, tmp_path / "out", records_per_shard=1, num_workers=0).shards == 3
+
+
 def shard_command(*arguments):
     result = CliRunner().invoke(app, ["shard", *map(str, arguments)])
     assert result.exit_code == 0, result.output

@@ -42,10 +42,11 @@ class Job:
         """The errors of the records left out, or the one that stops it, which torch would bury if it were raised."""
         tar = self._tar(number)
         lock = tar.with_name(f".{tar.name}.lock")
+        was_stopped = lock.exists()  # a killed writer leaves its lock. Only then is the whole folder searched.
         try:
             with FileLock(lock):  # a launcher that sets no RANK has all its processes write every shard
                 skipped = self._still_skipped(number)
-                skipped = self._write_with_facts(number, tar) if skipped is None else skipped
+                skipped = self._write_with_facts(number, tar, was_stopped) if skipped is None else skipped
         except DataError as error:
             return error.bare()
         lock.unlink(missing_ok=True)
@@ -64,11 +65,12 @@ class Job:
         skipped: list[DataError] = []
         return None if any(self._samples(left_out, skipped)) else skipped
 
-    def _write_with_facts(self, number: int, tar: Path) -> list[DataError]:
+    def _write_with_facts(self, number: int, tar: Path, was_stopped: bool) -> list[DataError]:
         facts = tar.with_name(facts_name(tar.name))
         facts.unlink(missing_ok=True)
-        remove_unfinished(tar)
-        remove_unfinished(facts)
+        if was_stopped:
+            remove_unfinished(tar)
+            remove_unfinished(facts)
         with written_whole(tar) as out:
             skipped = self._write_tar(number, out)
         with tar.open("rb") as written, written_whole(facts) as out:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import chat, noise, ours, sample_of, text_of
+from support import chat, noise, ours, sample_of, text_of, video
 
 import vlm_data as vd
 
@@ -113,3 +113,11 @@ def test_a_fitted_sample_is_whole_in_every_way(tiny, shape, limit, overflow):
     assert text.count("<|vision_start|>") == text.count("<|vision_end|>") == len(sample.media)
     assert answers and text_of(tiny, full.labels).startswith(answers)
     assert answers.endswith("<|im_end|>") or sample.fitted[-1] == "truncated"
+
+
+def test_a_videos_text_is_not_tokenised_again_for_each_size(tiny, monkeypatch):
+    messages, kind = chat((video([noise(448, 448)] * 4), "Q"), "A"), type(tiny.maker.tokenizer)
+    limit, texts, encode = len(sample_of(tiny, messages)) - 100, [], kind.encode
+    monkeypatch.setattr(kind, "encode", lambda self, text: texts.append(text) or encode(self, text))
+    assert sample_of(tiny, messages, max_length=limit).fitted == ("shrunk",)
+    assert 0 < texts.count("<|video_pad|>" * 2) <= 2

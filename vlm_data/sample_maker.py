@@ -16,6 +16,8 @@ from vlm_data.media.locate import Root
 from vlm_data.sample import Medium, Sample, Tokens
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
 
+type _VideoTexts = dict[str, tuple[tuple[int, ...], tuple[int, ...]]]  # to a plan's `text` and `slots`
+
 
 @dataclass(frozen=True)
 class SampleMaker:
@@ -109,12 +111,16 @@ class SampleMaker:
             smaller = transform.smaller_plans(medium.height, medium.width, plan)
             return [plan, *(choice for choice in smaller if choice.tokens >= plan.tokens * least_share)]
         assert not isinstance(medium, ProbedImage)
-        return [plan, *map(self._with_text, transform.smaller_video_plans(medium, part.options, plan, least_share))]
+        known: _VideoTexts = {}  # plans that differ only in size have one text
+        videos = transform.smaller_video_plans(medium, part.options, plan, least_share)
+        return [plan, *(self._with_text(video, known) for video in videos)]
 
-    def _with_text(self, plan: VideoPlan) -> VideoPlan:
-        ids = self.tokenizer.encode(self.family.video_text(plan))
-        placeholder = self.tokenizer.added_ids[self.family.video_token]
-        return replace(plan, text=tuple(ids), slots=tuple(at for at, id_ in enumerate(ids) if id_ == placeholder))
+    def _with_text(self, plan: VideoPlan, known: _VideoTexts | None = None) -> VideoPlan:
+        known = {} if known is None else known
+        if (text := self.family.video_text(plan)) not in known:
+            ids, placeholder = self.tokenizer.encode(text), self.tokenizer.added_ids[self.family.video_token]
+            known[text] = tuple(ids), tuple(at for at, id_ in enumerate(ids) if id_ == placeholder)
+        return replace(plan, text=known[text][0], slots=known[text][1])
 
 
 def _distinct_media(sides: Sequence[Conversation]) -> tuple[list[MediaPart], list[list[int]]]:

@@ -84,6 +84,17 @@ def test_no_medium_is_dropped_for_its_ending(from_file, name, kind):
         dataset[1]
 
 
+def test_file_urls_mean_the_same_for_data_and_media(tiny, tmp_path, from_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for start in ("file://.", f"FILE://localhost{tmp_path}"):
+        from_file(llava("Q", image=f"{start}/a.png"))
+        assert vd.ConversationDataset(f"{start}/train.jsonl", tiny)[0].media[0].width == 56
+    with pytest.raises(vd.DataError, match='names the host "nas"'):
+        from_file(llava("Q", image="file://nas/a.png"))[0]
+    with pytest.raises(vd.DataError, match='names the host "nas"'):
+        vd.ConversationDataset("file://nas/train.jsonl", tiny)
+
+
 def test_tags_take_the_images_in_order_across_turns(tiny):
     a, b, c = (noise(56, 28 * n, n) for n in (2, 3, 4))
     tagged = tiny(chat("<image>x<image>", "A", "y\n<image>\nz", "B"), images=[a, b, c])

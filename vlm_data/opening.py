@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.request import url2pathname
 
 from braceexpand import braceexpand
 
 from vlm_data.errors import DataError
 from vlm_data.files import PathLike, Storage, find_files
 from vlm_data.remote.file import Place, RemoteFile
-from vlm_data.remote.urls import is_url, redact, redact_all
+from vlm_data.remote.urls import is_url, path_in_file_url, redact, redact_all
 from vlm_data.shards import ShardRecords
 from vlm_data.shards.opening import ShardOpener
 from vlm_data.sources import ENDINGS, FileRecords, HuggingFaceRecords, MemoryRecords, Records, container_of
@@ -64,8 +63,8 @@ def place_of(name: PathLike, storage: Storage) -> Place:
         raise DataError('"pipe:" commands are never run. Give the URL itself, with any keys in storage_options.')
     if not isinstance(name, str) and (joined := re.match(r"(https?|s3|gs|gcs|hf):/", text)):
         raise DataError(f"a Path has spoiled this {joined[1]}:// URL. Give it as a string.")
-    if text.startswith("file://"):
-        return Path(url2pathname(text, require_scheme=True))
+    if (path := path_in_file_url(text, Path())) is not None:
+        return Path(path)
     if "://" in text and not is_url(text):
         raise DataError(f"{redact_all(text)!r}: a URL must start with its one protocol, as in s3://bucket/folder.")
     return RemoteFile(text, storage.options) if is_url(text) else Path(text)

@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote_to_bytes
 
 import requests
 import urllib3
 
 from vlm_data.errors import DataError
 from vlm_data.remote.file import DeniedError, MissingError, Place, RemoteFile
-from vlm_data.remote.urls import redact
+from vlm_data.remote.urls import path_in_file_url, redact
 
 MAX_MEDIA_BYTES = 512 << 20
 HTTP_TIMEOUT_SECONDS = 15.0  # to connect, and between bytes
@@ -54,11 +54,9 @@ def locate(reference: Any, root: Root, kind: str) -> tuple[Path | bytes, str]:
         return _fetched(RemoteFile(reference, options))
     if len(reference) > _LONGEST_PATH:
         raise DataError(f'{reference[:30]!r}... is too long for a path. Put "data:;base64," before base64 data.')
-    if reference[:7].lower() == "file://":
-        reference, folder = reference[7:].removeprefix("localhost"), folder if isinstance(folder, Path) else Path()
-        # People write these by hand as often as with Path.as_uri(), so a "%" may be literal.
-        if "%" in reference and not os.path.exists(folder / reference):  # noqa: PTH110 (Path.exists can raise)
-            reference = unquote(reference)
+    on_disk = folder if isinstance(folder, Path) else Path()
+    if (path := path_in_file_url(reference, on_disk)) is not None:
+        reference, folder = path, on_disk
     elif "://" in reference:
         raise DataError(f"cannot read {redact(reference)}: use a path, or a file, data, http(s), s3, gs or hf URL.")
     return _below(folder, reference.replace("\\", "/"))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from support import PROSE, asset, theirs, write_jsonl
@@ -22,6 +23,7 @@ from vlm_data.text import documents, encoding
 
 TEXTS = [PROSE, "Zwei Zeilen:\nGrüße, 世界\u2028!\n", " <|im_end|> last "]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
+CSV = ("id,text\n0,\n" + "".join('1,"{}"\n'.format(text.replace('"', '""')) for text in TEXTS)).encode()
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,11 @@ def joined(hf, texts):
 
 def parquet(**columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), sink := pyarrow.BufferOutputStream(), row_group_size=2)
+    return sink.getvalue().to_pybytes()
+
+
+def feather(**columns):
+    pyarrow.feather.write_feather(pyarrow.table(columns), sink := pyarrow.BufferOutputStream())
     return sink.getvalue().to_pybytes()
 
 
@@ -62,6 +69,11 @@ def saved(path, content):
         "part-00.gz": gzip.compress(LINES),
         "array.jsonl": json.dumps([{"text": text} for text in TEXTS]).encode(),
         "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
+        "array.json.gz": gzip.compress(json.dumps([{"text": text} for text in TEXTS]).encode()),
+        "a.csv": CSV,
+        "a.csv.zst": zstd(CSV),
+        "a.arrow": feather(text=TEXTS),
+        "a.feather": feather(id=range(4), text=["", *TEXTS]),
         "a.parquet": parquet(id=range(4), text=["", *TEXTS]),
         "inside.parquet.gzip": parquet(text=pyarrow.array(TEXTS).dictionary_encode()),
         "outside.parquet.zst": zstd(parquet(text=pyarrow.array(TEXTS, pyarrow.large_string()))),
@@ -105,8 +117,8 @@ def test_real_books_give_the_ids_of_hf():
         ("a.parquet", parquet(text=["a", "b", None]), r'a\.parquet \(record 3\): "text" is null'),
         ("a.parquet", parquet(body=["a"]), r"a\.parquet: there is no \"text\".*'body'"),
         ("a.parquet", parquet(text=TEXTS)[:-9], r"a\.parquet: the file cannot be read"),
-        ("a.json.gz", gzip.compress(b"[\n{}]"), "compressed JSON array"),
-        ("a.csv", b"text\na", "Save it as JSONL or Parquet"),
+        ("a.json.gz", gzip.compress(b"[\n{}]"), r"a\.json\.gz:2 \(record 1\): there is no \"text\""),
+        ("a.csv", b"body\na", r"a\.csv:2 \(record 1\): there is no \"text\".*'body'"),
     ],
     ids=range(15),
 )

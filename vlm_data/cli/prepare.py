@@ -71,7 +71,7 @@ def shard(
 
 
 def tokenize(
-    data: Annotated[list[str], typer.Argument(help="Text, JSONL or Parquet files, globs or folders.")],
+    data: Annotated[list[str], typer.Argument(help="Text, JSON, CSV, Parquet or Arrow files, globs or folders.")],
     tokenizer: Annotated[str, typer.Option("--tokenizer", "--model", help="A hub id, a folder or a tokenizer.json.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The token file. Default: in the cache.")

@@ -20,14 +20,15 @@ from vlm_data.mixture import OpenSource
 from vlm_data.remote.file import Place
 from vlm_data.remote.urls import is_url
 from vlm_data.sharding import write_shards
-from vlm_data.sources import ENDINGS, FileRecords, SelectedRecords, container_of
+from vlm_data.sources import ENDINGS, ENDINGS_OF, FileRecords, SelectedRecords, container_of
 from vlm_data.sources.arrow_file import ArrowFile
 from vlm_data.sources.csv_file import CsvFile
 from vlm_data.sources.json_file import JsonFile
 from vlm_data.sources.text_file import CODECS
 
 _OPENERS: dict[str, Callable[..., Any]] = {"gzip": gzip.open, "zstd": zstd.open}
-_ENDINGS = {JsonFile: (".jsonl", ".json", ".ndjson"), CsvFile: (".csv", ".tsv"), ArrowFile: (".parquet", ".arrow")}
+# Arrow is written as a stream, which is not Feather.
+_ENDINGS = {JsonFile: ENDINGS_OF["JSON"], CsvFile: ENDINGS_OF["CSV"], ArrowFile: (".parquet", ".arrow")}
 
 type Kept = Iterable[tuple[Any, NDArray[np.bool]]]  # each file, and which of its records
 

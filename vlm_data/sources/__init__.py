@@ -22,12 +22,13 @@ from vlm_data.sources.hf_dataset import HuggingFaceRows
 from vlm_data.sources.json_file import JsonFile
 from vlm_data.sources.text_file import CODECS
 
-_KINDS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
-    **dict.fromkeys((".csv", ".tsv"), "CSV"),
-    **dict.fromkeys((".arrow", ".feather"), "Arrow"),
-    ".parquet": "Parquet",
+ENDINGS_OF = {
+    "JSON": (".jsonl", ".json", ".ndjson"),
+    "CSV": (".csv", ".tsv"),
+    "Arrow": (".arrow", ".feather"),
+    "Parquet": (".parquet",),
 }
+_KINDS = {ending: kind for kind, endings in ENDINGS_OF.items() for ending in endings}
 ENDINGS = tuple(kind + codec for kind in _KINDS for codec in ("", *CODECS))
 _FETCHED_FACTS = 256  # shards', at most
 _FETCHED_BYTES = 16 << 20
@@ -113,7 +114,7 @@ class FileRecords(Records):
     """The records of several files, end to end."""
 
     def __init__(self, paths: Sequence[Place], cache: Path) -> None:
-        self.files = [_open_file(path, cache) for path in paths]
+        self.files = [open_file(path, cache) for path in paths]
         self._firsts = [0, *accumulate(map(len, self.files))]
         self.folders = [file.folder for file in self.files]
         if not len(self):
@@ -186,7 +187,7 @@ def container_of(name: str) -> tuple[str, bool]:
     return _KINDS.get((path.with_suffix("") if is_packed else path).suffix, "JSON"), is_packed
 
 
-def _open_file(file: Place, cache: Path) -> DataFile:
+def open_file(file: Place, cache: Path) -> DataFile:
     kind = {"JSON": JsonFile, "CSV": CsvFile}.get(container_of(file.name)[0], ArrowFile)
     if isinstance(file, Path):
         return kind(file, cache)

@@ -17,9 +17,9 @@ _QUOTES = re.compile(b'"*')
 
 class CsvFile(TextFile):
     header: bytes
+    columns: list[str]
     _delimiter: str
     _is_spaced: bool  # typed with a space after each delimiter
-    _columns: list[str]
 
     def _read_header(self, data: Content, start: int) -> int:
         header = _HEADER.match(data, start)
@@ -32,8 +32,8 @@ class CsvFile(TextFile):
         try:
             if len(header[1]) > 65536:
                 raise DataError("the header is over the limit of 65,536 bytes.")
-            self._columns = [name.strip() for name in self._cells(header[1])]
-            if twice := [name for name, count in Counter(self._columns).items() if name and count > 1]:
+            self.columns = [name.strip() for name in self._cells(header[1])]
+            if twice := [name for name, count in Counter(self.columns).items() if name and count > 1]:
                 raise DataError(f"the header names the column {twice[0]!r:.60} twice.")
         except DataError as error:
             raise DataError(f"{self.name}:{1 + count_lines(data, 0, header.start(1))}: {error}") from None
@@ -49,16 +49,16 @@ class CsvFile(TextFile):
 
     def _parse(self, record: bytes) -> dict[str, str]:
         cells = self._cells(record)
-        if len(cells) < len(self._columns) or any(cells[len(self._columns) :]):
+        if len(cells) < len(self.columns) or any(cells[len(self.columns) :]):
             raise DataError(
-                f"the row has {len(cells)} cells and the header {len(self._columns)}: {self._columns!r:.200}. "
+                f"the row has {len(cells)} cells and the header {len(self.columns)}: {self.columns!r:.200}. "
                 f"The header must be the first row, and a cell that holds {self._delimiter!r} must be in quotes."
             )
-        if not all(self._columns[1:]) and any(
-            cell and not name for name, cell in zip(self._columns[1:], cells[1:], strict=False)
+        if not all(self.columns[1:]) and any(
+            cell and not name for name, cell in zip(self.columns[1:], cells[1:], strict=False)
         ):
-            raise DataError(f"a column has no name in the header {self._columns!r:.200}, which must be the first row.")
-        return {name: cell for name, cell in zip(self._columns, cells, strict=False) if cell}
+            raise DataError(f"a column has no name in the header {self.columns!r:.200}, which must be the first row.")
+        return {name: cell for name, cell in zip(self.columns, cells, strict=False) if cell}
 
     def _cells(self, row: bytes) -> list[str]:
         if len(row) > csv.field_size_limit():

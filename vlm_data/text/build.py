@@ -35,7 +35,7 @@ def token_file_of(
     cache_dir: PathLike | None = None,
 ) -> TokenFile:
     patterns = [patterns] if isinstance(patterns, str | os.PathLike) else patterns
-    paths = [path for pattern in patterns for path in find_files(pattern, ENDINGS, ".txt, JSON or Parquet")]
+    paths = [path for pattern in patterns for path in find_files(pattern, ENDINGS, ".txt, JSON, CSV, Parquet or Arrow")]
     if not paths:
         raise DataError("no file is named.")
     vocabulary = tokenizer.vocabulary if tokenizer else None

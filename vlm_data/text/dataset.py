@@ -70,7 +70,7 @@ class TokenDataset(Dataset[Pair]):
         score_once: bool = False,
         isolate_documents: bool = False,
     ) -> TokenDataset:
-        """Tokenise text, JSONL or Parquet files into a memory-mapped token file, or open a token or `.bin` file.
+        """Tokenise text, JSON, CSV, Parquet or Arrow files into a mapped token file, or open a token or `.bin` file.
 
         Args:
             paths: a file, glob or folder, or a list of those. Files may be packed with gzip or zstd.

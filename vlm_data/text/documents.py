@@ -1,4 +1,4 @@
-"""The documents of text, JSON and Parquet files, read in order and in bounded memory."""
+"""The documents of text files and files of records, read in order and in bounded memory."""
 
 import codecs
 import io
@@ -13,18 +13,16 @@ import msgspec
 import pyarrow
 
 from vlm_data.errors import DataError, Origin
+from vlm_data.sources import ENDINGS as RECORD_ENDINGS
+from vlm_data.sources import ENDINGS_OF, open_file
 from vlm_data.sources.arrow_file import open_parquet, parquet_batches
+from vlm_data.sources.csv_file import CsvFile
 from vlm_data.sources.data_file import MAX_RECORD_BYTES, TOO_LARGE
-from vlm_data.sources.json_file import PARSE_ERRORS, JsonFile, explain
+from vlm_data.sources.json_file import PARSE_ERRORS, explain
 from vlm_data.sources.text_file import BLOCK, CODECS
 from vlm_data.text.encoding import Document
 
-_JSON = (".jsonl", ".json", ".ndjson")
-_NOT_TEXT = {
-    **dict.fromkeys((".csv", ".tsv", ".arrow"), "Save it as JSONL or Parquet."),
-    **dict.fromkeys((".npy", ".bin"), "Save ids as an uncompressed .bin file of uint16 or uint32."),
-}
-ENDINGS = tuple(kind + codec for kind in (".txt", *_JSON, ".parquet") for codec in ("", *CODECS))
+ENDINGS = (*RECORD_ENDINGS, *(f".txt{codec}" for codec in ("", *CODECS)))
 _MOST_ROWS = 256  # of a Parquet file at a time
 
 
@@ -51,22 +49,32 @@ class Corpus:
     def _documents(self, path: Path, file: io.BufferedReader) -> Iterator[Document]:
         codec = CODECS.get(path.suffix.lower())
         kind = (path.with_suffix("") if codec else path).suffix.lower()
-        if kind in _NOT_TEXT:
-            raise DataError(f"{path}: it is not read as text. {_NOT_TEXT[kind]}")
+        if kind in (".npy", ".bin"):
+            raise DataError(
+                f"{path}: it is not read as text. Save ids as an uncompressed .bin file of uint16 or uint32."
+            )
+        if kind in ENDINGS_OF["CSV"] + ENDINGS_OF["Arrow"]:
+            yield from self._records(path)
+            return
         if kind == ".parquet":
             yield from self._parquet(path, file, codec)
             return
         stream = _unpacked(file, codec)
         start = stream.peek().removeprefix(codecs.BOM_UTF8).lstrip()[:2]
-        if kind == ".txt" or (kind not in _JSON and start != b'{"'):  # shards have names such as part-0.gz
+        if kind == ".txt" or (kind not in ENDINGS_OF["JSON"] and start != b'{"'):  # shards have names such as part-0.gz
             yield _naming(path, _text_blocks(path, stream))
-        elif not codec and (kind == ".json" or start[:1] == b"["):
-            records = JsonFile(path, None)
-            yield from (self._text_of(*records.read(index)) for index in range(len(records)))
-        elif start[:1] == b"[":
-            raise DataError(f"{path}: a compressed JSON array is not read. Unpack it, or save it as JSONL.")
+        elif start[:1] == b"[" or (kind == ".json" and not codec):
+            yield from self._records(path)
         else:
             yield from self._json_lines(path, stream)
+
+    def _records(self, path: Path) -> Iterator[str]:
+        """For what is not read as a stream. Nothing unpacked is kept, since the tokens are."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            file = open_file(path, Path(cache))
+            empty = dict.fromkeys(file.columns, "") if isinstance(file, CsvFile) else None  # its rows leave those out
+            for record, origin in map(file.read, range(len(file))):
+                yield self._text_of(empty | record if empty else record, origin)
 
     def _json_lines(self, path: Path, stream: BinaryIO) -> Iterator[str]:
         decode, record = msgspec.json.Decoder().decode, 0

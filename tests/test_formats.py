@@ -180,6 +180,7 @@ def test_a_system_field_becomes_the_first_turn(tiny, from_file):
         ({"messages": chat("Q")}, "no assistant turn"),
         ({"question": "Q"}, "Its keys are ['question']"),
         ([1], "must be an object"),
+        ([llava("Q"), llava("Q")], "give the unpacked one, and pack with Loader(max_tokens="),
     ],
 )
 def test_a_bad_record_names_file_line_and_cause(tmp_path, from_file, record, cause):

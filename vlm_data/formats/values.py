@@ -15,6 +15,7 @@ from vlm_data.errors import DataError
 MAX_NESTING = 64
 _decode_json = json.JSONDecoder(strict=False).decode  # people leave real line breaks in strings
 _LONGEST_LITERAL = 1 << 20  # Python's parser takes 500 bytes for each one
+_PACKED_HINT = " If qwen-vl-finetune packed this file, give the unpacked one, and pack with Loader(max_tokens=...)."
 # NumPy prints a list without commas, and Python would join its strings.
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(\s+(?=['"{\[]))?""")
 
@@ -22,7 +23,9 @@ _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]])(\s+(?
 def tidied(record: Any) -> dict[str, Any]:
     """Names in lower case, and without the nulls that tables fill the gaps of a shared schema with."""
     if not isinstance(record, (dict, Mapping)):
-        raise DataError(f"a record must be an object, not {type(record).__name__}.")
+        first = record[0] if isinstance(record, list) and record else None
+        hint = _PACKED_HINT if isinstance(first, Mapping) and "conversations" in first else ""
+        raise DataError(f"a record must be an object, not {type(record).__name__}.{hint}")
     fields: dict[str, Any] = {}
     for key, value in record.items():
         name = str(key).strip().lower()

@@ -11,7 +11,6 @@ from PIL import Image
 from vlm_data.catalogs.entries import on_disk, read_entries, reading_entry
 from vlm_data.datasets import ConversationDataset
 from vlm_data.errors import DataError
-from vlm_data.families.internvl import InternVLTiling
 from vlm_data.files import PathLike
 from vlm_data.formats.values import tidied
 from vlm_data.mixture import Mixture
@@ -41,9 +40,9 @@ def from_internvl_meta(path: PathLike, processor: Processor, *, pairs: bool = Fa
             if not 0 <= entry.repeat_time <= 1e6:
                 raise DataError(f'"repeat_time" must be from 0 to a million, not {entry.repeat_time}.')
             own = processor
-            if entry.max_dynamic_patch and isinstance(tiling := processor.transform, InternVLTiling) and tiling.dynamic:
-                least = min(tiling.min_tiles, entry.max_dynamic_patch)
-                own = processor.with_settings(min_tiles=least, max_tiles=entry.max_dynamic_patch)
+            if entry.max_dynamic_patch and processor.transform is not None:
+                limits = processor.transform.settings_for_tiles(entry.max_dynamic_patch)
+                own = processor.with_settings(**limits) if limits else processor
             settings: dict[str, Any] = {"augment": _recompressed if entry.data_augment else None}
             settings |= {"media_root": _beside(path, entry.root) if entry.root else None, **options}
             kind = PreferenceDataset if pairs else ConversationDataset

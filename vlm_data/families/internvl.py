@@ -29,6 +29,7 @@ from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import Tower
 
 MAX_TILES = 256
+_DETAIL_TILES = {"low": 6, "medium": 12, "high": 24}
 _MOST_STRETCH = 1.51  # what the original rule does to a 3:2 photo on one tile
 _START, _CONTEXT, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 
@@ -103,7 +104,8 @@ class InternVLTiling(MediaTransform):
         return (3, self.tile_size, self.tile_size)
 
     def plan(self, height: int, width: int, options: Options) -> ImagePlan:
-        most = options.get("max_dynamic_patch", self.max_tiles) if self.dynamic else 1
+        most = _DETAIL_TILES[options["detail"]] if "detail" in options else self.max_tiles
+        most = options.get("max_dynamic_patch", most) if self.dynamic else 1
         if most > MAX_TILES:
             raise DataError(f'"max_dynamic_patch" is {most}, over the limit of {MAX_TILES}.')
         best, best_gap = (1, 1), float("inf")
@@ -113,6 +115,9 @@ class InternVLTiling(MediaTransform):
             if gap < best_gap or (gap == best_gap and 2 * width * height > rows * columns * self.tile_size**2):
                 best, best_gap = (rows, columns), gap
         return self._from_grid(*best)
+
+    def settings_for_tiles(self, most: int) -> dict[str, int]:
+        return {"min_tiles": min(self.min_tiles, most), "max_tiles": most} if self.dynamic else {}
 
     def plan_frame(self, height: int, width: int, frames: int, options: Options) -> ImagePlan:
         return self._from_grid(1, 1)

@@ -18,8 +18,6 @@ from vlm_data.media.video.frame_list import STILL_NAME
 LISTED = ""  # the source of a bare {"type": "image"}, which the record's list will fill
 VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|ts|mpe?g|flv|wmv|ogv|3gp|mxf|ivf|y4m)$", re.IGNORECASE)
 
-_DETAIL_TILES = {"low": 6, "medium": 12, "high": 24}
-
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value < 2**53
@@ -52,15 +50,15 @@ def _times(key: str, value: Any) -> tuple[float, ...]:
     return times
 
 
-def _tiles(key: str, value: Any) -> int | None:
-    if value != "auto" and str(value) not in _DETAIL_TILES:
+def _detail(key: str, value: Any) -> str | None:
+    if str(value) not in ("auto", "low", "medium", "high"):
         raise DataError(f'"{key}" must be auto, low, medium or high, not {value!r:.40}.')
-    return _DETAIL_TILES.get(value)
+    return None if value == "auto" else str(value)
 
 
 Readers = dict[str, Callable[[str, Any], Any]]
 _SIZES: Readers = dict.fromkeys(("min_pixels", "max_pixels", "resized_height", "resized_width"), _count)
-IMAGE_OPTIONS: Readers = {"detail": _tiles, "max_dynamic_patch": _count, **_SIZES}
+IMAGE_OPTIONS: Readers = {"detail": _detail, "max_dynamic_patch": _count, **_SIZES}
 # Another name comes before the option that it stands for, which wins where both are given.
 VIDEO_OPTIONS: Readers = {
     **dict.fromkeys(("raw_fps", "sample_fps", "fps", "total_pixels"), _amount),
@@ -71,7 +69,6 @@ VIDEO_OPTIONS: Readers = {
     **_SIZES,
 }
 _OTHER_NAMES = {
-    "detail": "max_dynamic_patch",
     "raw_fps": "sample_fps",
     "num_frames": "nframes",
     **dict.fromkeys(("start", "start_time"), "video_start"),

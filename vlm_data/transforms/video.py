@@ -59,6 +59,10 @@ class MediaTransform(ImageTransform):
         """What a sampled frame count is rounded to."""
         return 1
 
+    def settings_for_tiles(self, most: int) -> dict[str, int]:
+        """Those that limit every image to so many tiles. Empty where images are not tiled."""
+        return {}
+
     def probe_video(self, source: VideoInput, root: Root, options: Options) -> ProbedVideo:
         return probe_video(source, root, options, self.fps, self.video_backend)
 

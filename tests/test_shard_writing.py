@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,16 @@ def test_stock_webdataset_reads_the_records_in_order_with_their_media_unchanged(
                 assert sample[ours_[kind]] == (media_file.parent / theirs[kind]).read_bytes()
                 ours_[kind] = theirs[kind]
         assert stored == record
+
+
+def test_a_shard_has_the_bytes_that_webdataset_would_write(media_file, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "webdataset", None)
+        vd.write_shards(media_file, tmp_path / "out", num_workers=0)
+    with webdataset.TarWriter(str(tmp_path / "stock.tar"), encoder=False, mtime=0) as writer:
+        for sample in stock_samples(tmp_path / "out"):
+            writer.write(sample)
+    assert (tmp_path / "out/shard-000000.tar").read_bytes() == (tmp_path / "stock.tar").read_bytes()
 
 
 @pytest.mark.parametrize("batching", [{"batch_size": 4}, {"max_tokens": 400, "rank": 1, "world_size": 2}])

@@ -1,9 +1,11 @@
 """Writing one shard, in any process."""
 
+import io
+import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
@@ -78,19 +80,21 @@ class Job:
         return skipped
 
     def _write_tar(self, number: int, out: BinaryIO) -> list[DataError]:
-        from webdataset import TarWriter
-
         skipped: list[DataError] = []
-        with TarWriter(out, encoder=False, mtime=0) as writer:
-            for sample in self._samples(self._indices(number), skipped):
-                writer.write(sample)
+        with tarfile.open(fileobj=out, mode="w") as tar:
+            for index, members in self._samples(self._indices(number), skipped):
+                for name, content in sorted(members.items()):
+                    header = tarfile.TarInfo(f"{index:09}.{name}")
+                    header.size, header.mode = len(content), 0o444
+                    header.uname = header.gname = "bigdata"  # as webdataset writes them
+                    tar.addfile(header, io.BytesIO(content))
         return skipped
 
-    def _samples(self, indices: Sequence[int], skipped: list[DataError]) -> Iterator[dict[str, Any]]:
+    def _samples(self, indices: Sequence[int], skipped: list[DataError]) -> Iterator[tuple[int, dict[str, bytes]]]:
         budget = ErrorBudget(self.budget or 0, logs=False)
         for index in self.stower.records.fetching(indices):
             try:
-                yield {"__key__": f"{index:09}", **self.stower.members(index)}
+                yield index, self.stower.members(index)
             except DataError as error:
                 if self.budget is None or isinstance(error, StorageError):
                     raise

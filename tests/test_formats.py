@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from support import assert_same_batch, chat, encoded, noise, ours, text_of, trained, turn
 
 import vlm_data as vd
+from vlm_data.formats.turns import read_turns
 
 PICTURE = noise(56, 84)
 DATA_URL = "data:image/png;base64," + base64.b64encode(encoded(PICTURE)).decode()
@@ -70,6 +72,27 @@ def test_every_spelling_gives_the_same_batch(tiny, from_file, record):
 def test_media_root_and_absolute_file_urls(tmp_path, from_file):
     assert from_file(llava("Q", image="100%25.png"), media_root=tmp_path / "in dir")[0].media[0].width == 56
     assert from_file(llava("Q", image=(tmp_path / "in dir/100%25.png").as_uri()))[0].media[0].width == 56
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.m4v", "video"), ("a.MPG", "video"), ("a.flv", "video"), ("a.Gif", "image")]
+)
+def test_no_medium_is_dropped_for_its_ending(from_file, name, kind):
+    dataset = from_file(*({key: name, "question": "Q", "answer": "A"} for key in ("file_name", "path")))
+    assert [(part.kind, part.source) for part in dataset.conversations(0)[0].media] == [(kind, name)]
+    with pytest.raises(vd.DataError, match=f'"path" is not read, so the record has no {kind}'):
+        dataset[1]
+
+
+def test_file_urls_mean_the_same_for_data_and_media(tiny, tmp_path, from_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for start in ("file://.", f"FILE://localhost{tmp_path}"):
+        from_file(llava("Q", image=f"{start}/a.png"))
+        assert vd.ConversationDataset(f"{start}/train.jsonl", tiny)[0].media[0].width == 56
+    with pytest.raises(vd.DataError, match='names the host "nas"'):
+        from_file(llava("Q", image="file://nas/a.png"))[0]
+    with pytest.raises(vd.DataError, match='names the host "nas"'):
+        vd.ConversationDataset("file://nas/train.jsonl", tiny)
 
 
 def test_tags_take_the_images_in_order_across_turns(tiny):
@@ -157,6 +180,7 @@ def test_a_system_field_becomes_the_first_turn(tiny, from_file):
         ({"messages": chat("Q")}, "no assistant turn"),
         ({"question": "Q"}, "Its keys are ['question']"),
         ([1], "must be an object"),
+        ([llava("Q"), llava("Q")], "give the unpacked one, and pack with Loader(max_tokens="),
     ],
 )
 def test_a_bad_record_names_file_line_and_cause(tmp_path, from_file, record, cause):
@@ -303,3 +327,9 @@ def test_any_json_gives_a_trainable_sample_or_a_data_error(tiny, record, kind):
         assert str(error).startswith("record data[0]: ")
     else:
         assert (sample.labels != vd.IGNORE_INDEX).any()
+
+
+def test_thousands_of_messages_join_into_one_answer_quickly():
+    thought, start = f"<think>{'x' * 1000}</think>", time.process_time()
+    (answer,) = read_turns([turn("assistant", thought)] * 9000)
+    assert answer.parts == [thought * 9000] and time.process_time() - start < 1

@@ -1,6 +1,7 @@
 """Cost tables: what they hold, when they are used again, and when they must not be."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,10 @@ from typer.testing import CliRunner
 
 import vlm_data as vd
 from vlm_data.cli import app
+from vlm_data.fingerprint import spread
 from vlm_data.index import Index, build
 from vlm_data.pool import Workers
+from vlm_data.record_views import version_of
 
 
 def costs_of(dataset, workers=0):
@@ -231,3 +234,29 @@ def test_records_in_memory_have_one_digest_in_every_process():
     )
     digests = {subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed}) for seed in "12"}
     assert len(digests) == 1
+
+
+def test_a_functions_version_follows_its_sets_and_patterns_but_not_a_sets_order():
+    def version(value):
+        return version_of(lambda record: value)
+
+    assert list({0, 8}) != list({8, 0})  # as sets of strings differ between processes
+    assert version({"skip": [{0, 8}]}) == version({"skip": [{8, 0}]}) != version({"skip": [{0, 9}]})
+    patterns = [re.compile("a"), re.compile("b"), re.compile("a", re.IGNORECASE)]
+    assert len({version(value) for pattern in patterns for value in (pattern, {pattern: ""})}) == 6
+    (loop := []).append(loop)
+    assert version(loop) == version(loop)
+
+
+def test_spot_checks_see_both_kinds_in_data_that_takes_turns(from_file, tmp_path):
+    records = [{"messages": chat("Q", "A")}, {"messages": chat("Q", "A"), "image": "a.png"}] * 64
+    for side in (56, 112):
+        noise(side, side).save(tmp_path / "a.png")
+        assert costs_of(dataset := from_file(*records))["tokens"][1] == len(dataset[1])
+    converts = dict, lambda record: record | ({"image": "b.png"} if "image" in record else {})
+    assert len({from_file(*records, convert=convert).identity["data"] for convert in converts}) == 2
+
+
+def test_a_spread_has_all_of_a_few_records_and_no_period_in_many():
+    assert all(spread(count, 64) == list(range(count)) for count in range(65))
+    assert all({spot % 2 for spot in spread(count, 32)} == {0, 1} for count in range(2, 3000))

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,16 @@ def test_stock_webdataset_reads_the_records_in_order_with_their_media_unchanged(
                 assert sample[ours_[kind]] == (media_file.parent / theirs[kind]).read_bytes()
                 ours_[kind] = theirs[kind]
         assert stored == record
+
+
+def test_a_shard_has_the_bytes_that_webdataset_would_write(media_file, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "webdataset", None)
+        vd.write_shards(media_file, tmp_path / "out", num_workers=0)
+    with webdataset.TarWriter(str(tmp_path / "stock.tar"), encoder=False, mtime=0) as writer:
+        for sample in stock_samples(tmp_path / "out"):
+            writer.write(sample)
+    assert (tmp_path / "out/shard-000000.tar").read_bytes() == (tmp_path / "stock.tar").read_bytes()
 
 
 @pytest.mark.parametrize("batching", [{"batch_size": 4}, {"max_tokens": 400, "rank": 1, "world_size": 2}])
@@ -218,6 +229,11 @@ def test_it_goes_on_after_a_kill(mixed_file, tiny, tmp_path):
     vd.write_shards(mixed_file, tmp_path / "whole", records_per_shard=10)
     assert files_in(out) == files_in(tmp_path / "whole")
     assert (out / "shard-000000.tar").stat().st_mtime_ns == first and not list(out.glob("*.tmp"))
+
+
+def test_the_folder_is_not_searched_for_each_shard(tmp_path, monkeypatch):
+    monkeypatch.delattr(job, "remove_unfinished")
+    assert vd.write_shards([{"text": "A"}] * 3, tmp_path / "out", records_per_shard=1, num_workers=0).shards == 3
 
 
 def shard_command(*arguments):

@@ -1,9 +1,11 @@
 """Writing one shard, in any process."""
 
+import io
+import tarfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from filelock import FileLock
 
@@ -42,10 +44,11 @@ class Job:
         """The errors of the records left out, or the one that stops it, which torch would bury if it were raised."""
         tar = self._tar(number)
         lock = tar.with_name(f".{tar.name}.lock")
+        was_stopped = lock.exists()  # a killed writer leaves its lock. Only then is the whole folder searched.
         try:
             with FileLock(lock):  # a launcher that sets no RANK has all its processes write every shard
                 skipped = self._still_skipped(number)
-                skipped = self._write_with_facts(number, tar) if skipped is None else skipped
+                skipped = self._write_with_facts(number, tar, was_stopped) if skipped is None else skipped
         except DataError as error:
             return error.bare()
         lock.unlink(missing_ok=True)
@@ -64,11 +67,12 @@ class Job:
         skipped: list[DataError] = []
         return None if any(self._samples(left_out, skipped)) else skipped
 
-    def _write_with_facts(self, number: int, tar: Path) -> list[DataError]:
+    def _write_with_facts(self, number: int, tar: Path, was_stopped: bool) -> list[DataError]:
         facts = tar.with_name(facts_name(tar.name))
         facts.unlink(missing_ok=True)
-        remove_unfinished(tar)
-        remove_unfinished(facts)
+        if was_stopped:
+            remove_unfinished(tar)
+            remove_unfinished(facts)
         with written_whole(tar) as out:
             skipped = self._write_tar(number, out)
         with tar.open("rb") as written, written_whole(facts) as out:
@@ -76,19 +80,21 @@ class Job:
         return skipped
 
     def _write_tar(self, number: int, out: BinaryIO) -> list[DataError]:
-        from webdataset import TarWriter
-
         skipped: list[DataError] = []
-        with TarWriter(out, encoder=False, mtime=0) as writer:
-            for sample in self._samples(self._indices(number), skipped):
-                writer.write(sample)
+        with tarfile.open(fileobj=out, mode="w") as tar:
+            for index, members in self._samples(self._indices(number), skipped):
+                for name, content in sorted(members.items()):
+                    header = tarfile.TarInfo(f"{index:09}.{name}")
+                    header.size, header.mode = len(content), 0o444
+                    header.uname = header.gname = "bigdata"  # as webdataset writes them
+                    tar.addfile(header, io.BytesIO(content))
         return skipped
 
-    def _samples(self, indices: Sequence[int], skipped: list[DataError]) -> Iterator[dict[str, Any]]:
+    def _samples(self, indices: Sequence[int], skipped: list[DataError]) -> Iterator[tuple[int, dict[str, bytes]]]:
         budget = ErrorBudget(self.budget or 0, logs=False)
         for index in self.stower.records.fetching(indices):
             try:
-                yield {"__key__": f"{index:09}", **self.stower.members(index)}
+                yield index, self.stower.members(index)
             except DataError as error:
                 if self.budget is None or isinstance(error, StorageError):
                     raise

@@ -74,4 +74,4 @@ def probed(source, backend="pyav", **options):
 
 
 def upright_frames(video, picks):
-    return [resize(decode(f), f.orientation, f.height, f.width) for f in video.frames(picks)]
+    return [resize(decode(f), f.orientation, f.height, f.width)[:, :, :3] for f in video.frames(picks)]

@@ -23,7 +23,7 @@ def upright(source):
     image = probe(source)
     pixels = resize(decode(image), image.orientation, image.height, image.width)
     assert decode(image).size // decode(image).shape[2] == image.height * image.width
-    return pixels
+    return pixels[:, :, :3]
 
 
 def exif(orientation):

@@ -21,7 +21,7 @@ def augmented(
     """Every frame gets the same random draws, so that a video is cropped or flipped as a whole."""
     state = int(digest_of([seed or random.getrandbits(63), number]), 16)
     for frame in frames:
-        upright = Image.fromarray(resize(decode(frame), frame.orientation, frame.height, frame.width))
+        upright = Image.fromarray(resize(decode(frame), frame.orientation, frame.height, frame.width)).convert("RGB")
         with _seeded(state):
             result = augment(upright)
         if not isinstance(result, Image.Image):

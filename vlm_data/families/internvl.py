@@ -21,7 +21,7 @@ from vlm_data.errors import DataError, require_positive
 from vlm_data.families.base import Family
 from vlm_data.grounding import Notation
 from vlm_data.media.image import ImageInput, ProbedImage, decode
-from vlm_data.media.pixels import resize
+from vlm_data.media.pixels import cut_squares, resize
 from vlm_data.media.video import VideoInput
 from vlm_data.transforms.base import Joined, check_plain_pipeline
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
@@ -143,11 +143,9 @@ class InternVLTiling(MediaTransform):
     def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
         side, pixels = self.tile_size, decode(image)
         in_grid = plan.rows * plan.columns
-        canvas = resize(pixels, image.orientation, plan.rows * side, plan.columns * side)
-        ordered = canvas.reshape(plan.rows, side, plan.columns, side, 3).transpose(0, 2, 4, 1, 3)
-        out[:in_grid].reshape(ordered.shape)[...] = ordered
+        cut_squares(resize(pixels, image.orientation, plan.rows * side, plan.columns * side), 1, out[:in_grid])
         if plan.cells > in_grid:
-            out[-1] = resize(pixels, image.orientation, side, side).transpose(2, 0, 1)
+            cut_squares(resize(pixels, image.orientation, side, side), 1, out[in_grid:])
 
     def join(self, cells: NDArray[np.uint8], plan: ImagePlan) -> list[Joined]:
         rows, columns, tiles = plan.rows, plan.columns, cells.transpose(0, 2, 3, 1)

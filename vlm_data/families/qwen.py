@@ -19,7 +19,7 @@ from vlm_data.errors import DataError, require_positive
 from vlm_data.families.base import Family
 from vlm_data.grounding import Notation, Size
 from vlm_data.media.image import MAX_IMAGE_PIXELS, ImageInput, ProbedImage, decode
-from vlm_data.media.pixels import resize
+from vlm_data.media.pixels import cut_squares, resize
 from vlm_data.media.video import VideoInput
 from vlm_data.transforms.base import Joined, check_plain_pipeline
 from vlm_data.transforms.plans import ImagePlan, MediaPlan, VideoPlan
@@ -27,7 +27,6 @@ from vlm_data.transforms.video import MediaTransform
 from vlm_data.work import Tower
 
 _HF_MAX_ASPECT = 200
-_PATCH_ORDER = 0, 3, 1, 4, 6, 2, 5  # block row, block column, row in block, column in block, channel, y, x
 # qwen-vl-utils' limits, in tokens.
 _LEAST_FRAME, _MOST_FRAME, _MOST_VIDEO = 128, 768, 0.9 * 128000
 _PROCESSORS = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
@@ -116,16 +115,13 @@ class QwenPatchify(MediaTransform):
             yield self._from_tokens(*(max(1, round(side * length / longest)) for side in sides))
 
     def cut(self, image: ProbedImage, plan: ImagePlan, out: NDArray[np.uint8]) -> None:
-        patch, merge = self.patch_size, self.merge_size
-        pixels = resize(decode(image), image.orientation, plan.rows * patch, plan.columns * patch)
-        blocks = pixels.reshape(plan.rows // merge, merge, patch, plan.columns // merge, merge, patch, 3)
-        ordered = blocks.transpose(_PATCH_ORDER)
-        out.reshape(ordered.shape)[...] = ordered
+        pixels = resize(decode(image), image.orientation, plan.rows * self.patch_size, plan.columns * self.patch_size)
+        cut_squares(pixels, self.merge_size, out)
 
     def join(self, cells: NDArray[np.uint8], plan: ImagePlan) -> list[Joined]:
         patch, merge = self.patch_size, self.merge_size
         rows, columns = plan.rows // merge, plan.columns // merge
-        blocks = cells.reshape(rows, columns, merge, merge, 3, patch, patch).transpose(*np.argsort(_PATCH_ORDER))
+        blocks = cells.reshape(rows, columns, merge, merge, 3, patch, patch).transpose(0, 2, 5, 1, 3, 6, 4)
         words = f"{columns}x{rows} tokens of {merge}x{merge} patches"
         return [Joined(blocks.reshape(plan.rows * patch, plan.columns * patch, 3), rows, columns, words)]
 

@@ -162,7 +162,7 @@ def _decode_plain_jpeg(data: bytes) -> Pixels | None:
         return None
     try:
         colorspace = simplejpeg.decode_jpeg_header(data)[2]
-        pixels: Pixels = simplejpeg.decode_jpeg(data, strict=True)
+        pixels: Pixels = simplejpeg.decode_jpeg(data, "RGBA", strict=True)
     except (ValueError, KeyError) as error:  # KeyError: a subsampling that simplejpeg has no name for
         # Only the first warning is reported, so a harmless one may hide a file that ends in unwritten zeros.
         unwritten = data.endswith(bytes(64)) and not data.rstrip(b"\0").endswith(b"\xff\xd9")

@@ -11,8 +11,10 @@ from torch.nn.functional import interpolate
 
 from vlm_data.errors import DataError
 
-# [height, width, 3], or 4 where the last channel is opaque alpha: dropping it is cheaper after the resize.
+# [height, width, 3], or 4 where the last channel is opaque alpha: resizing and cutting are faster with it.
 type Pixels = NDArray[np.uint8]
+
+_CACHE_SIZED = 1 << 19  # bytes
 
 # Pillow's arrays are read-only, and this module only reads them.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
@@ -59,7 +61,26 @@ def resize(pixels: Pixels, orientation: int, height: int, width: int) -> Pixels:
         pixels = np.ascontiguousarray(turned[::-1] if orientation in (7, 8) else turned).view(np.uint8)
     elif orientation in (2, 3):
         pixels = np.ascontiguousarray(_whole_pixels(pixels)[:, ::-1]).view(np.uint8)
-    return _interpolate(pixels, height, width)[:, :, :3]
+    return _interpolate(pixels, height, width)
+
+
+def cut_squares(pixels: Pixels, merge: int, out: NDArray[np.uint8]) -> None:
+    """Into [squares, 3, side, side], row by row, but with each block of `merge` x `merge` squares kept together."""
+    side, (height, width, channels) = out.shape[-1], pixels.shape
+    # Moving a square's rows whole and then parting the channels is twice as fast as one transposition.
+    rows = np.ascontiguousarray(pixels).reshape(height, -1).view(f"V{side * channels}")
+    bands = rows.reshape(-1, merge, side, width // (side * merge), merge).transpose(0, 3, 1, 4, 2)
+    step, in_band = _CACHE_SIZED // bands[0].nbytes + 1, len(out) // len(bands)
+    for band in range(0, len(bands), step):
+        squares = bands[band : band + step].copy().view(np.uint8).reshape(-1, side, side, channels)
+        planes = out[band * in_band : (band + step) * in_band]
+        if channels == 3:
+            planes[...] = squares.transpose(0, 3, 1, 2)
+            continue
+        words = squares.view("<u4")[..., 0]
+        planes[:, 0] = words  # the cast keeps the lowest byte, and unlike a strided copy it is vectorised
+        for channel in (1, 2):
+            planes[:, channel] = np.right_shift(words, 8, out=words)
 
 
 def _whole_pixels(pixels: Pixels) -> NDArray[np.void]:

@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from workloads import QWEN_SETTINGS, assets, write_mix
 
 from vlm_data.report.measure import PeakMemory
@@ -27,7 +28,7 @@ COMMANDS = {  # with the exit status of each
 def run(name: str, data: Path) -> tuple[float, int]:
     """Seconds and peak bytes."""
     arguments, status = COMMANDS[name]
-    with tempfile.TemporaryDirectory() as cache, PeakMemory(with_own=False, every=0.5) as peak:
+    with tempfile.TemporaryDirectory() as cache, PeakMemory(without=[psutil.Process()], every=0.5) as peak:
         command, start = [Path(sys.executable).with_name("vlm-data"), *arguments, data], time.perf_counter()
         ended = subprocess.run([*command, "--cache-dir", cache], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
         assert ended.returncode == status, ended.stderr

@@ -1,5 +1,6 @@
 """The contenders. Each yields batches of the same records, as float32."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,6 +12,12 @@ from video_peers import hf_torchcodec, qwen_vl_utils
 from workloads import Workload
 
 Pipeline = Callable[[Workload, Path, Path, int], Iterable[Any]]  # workload, checkpoint, data, workers
+
+_SWIFT_NAMES = {  # its model type and template
+    "qwen2.5-vl": ("qwen2_5_vl", "qwen2_5_vl"),
+    "internvl3-hf": ("internvl", "internvl_hf"),
+    "qwen3": ("qwen3", "qwen3"),
+}
 
 
 def loader(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -57,12 +64,34 @@ def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Itera
         if not workload.images:
             return {**record, "images": []}
         first, *rest = record["messages"]
-        first = {**first, "content": [{"type": "image"}, *first["content"][1:]]}
-        return {"messages": [first, *rest], "images": [_open(_image_path(record))]}
+        first = {**first, "content": [*[{"type": "image"}] * workload.images_each, first["content"][-1]]}
+        return {"messages": [first, *rest], "images": list(map(_open, _image_paths(record)))}
 
     return stock_loader(
         workload, read_records(data), lambda records: trl_collator([example(record) for record in records]), workers
     )
+
+
+def swift(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
+    """Its template's `encode` and collator, as its lazily tokenised dataset calls them."""
+    os.environ |= {name.upper(): str(value) for name, value in workload.settings.items()} | {"LOG_LEVEL": "ERROR"}
+    from swift import get_processor, get_template
+
+    model_type, template_type = _SWIFT_NAMES[workload.checkpoint]
+    processor = get_processor(str(checkpoint), model_type=model_type)
+    (template := get_template(processor, template_type=template_type)).set_mode("train")
+
+    def as_its_own(record: dict[str, Any]) -> dict[str, Any]:
+        if not workload.images:
+            return record
+        turns = [{"role": turn["role"], "content": turn["content"][-1]["text"]} for turn in record["messages"]]
+        turns[0]["content"] = "<image>" * workload.images_each + turns[0]["content"]
+        return {"messages": turns, "images": _image_paths(record)}
+
+    def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
+        return template.data_collator(list(map(template.encode, records)))
+
+    return stock_loader(workload, list(map(as_its_own, read_records(data))), collate, workers)
 
 
 def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
@@ -90,6 +119,7 @@ def floor(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
 PIPELINES: dict[str, Pipeline] = {
     "hf": hf,
     "trl": trl,
+    "swift": swift,
     "hf-torchcodec": hf_torchcodec,
     "utils-torchcodec": partial(qwen_vl_utils, "torchcodec"),
     "utils-decord": partial(qwen_vl_utils, "decord"),
@@ -99,28 +129,30 @@ PIPELINES: dict[str, Pipeline] = {
     "floor": floor,
 }
 VIDEO_PEERS = ("hf-torchcodec", "utils-torchcodec", "utils-decord")
-PEERS = ("hf", "trl", *VIDEO_PEERS)
+PEERS = ("hf", "trl", "swift", *VIDEO_PEERS)
 
 
 def contenders(workload: Workload) -> list[str]:
-    """The floor needs media, and TRL's collator a vision processor. Rows of 8,192 tokens would shrink the videos."""
+    """The floor needs media, and TRL's collator a vision processor. Rows of 8,192 tokens would shrink long records."""
     if workload.footage:
         return [*VIDEO_PEERS, "loader", "collator", "floor"]
-    absent = {"floor": not workload.images, "trl": workload.checkpoint == "qwen3"}
-    return [name for name in ("hf", "trl", "loader", "packed", "collator", "floor") if not absent.get(name)]
+    absent = {
+        "floor": not workload.images,
+        "trl": workload.checkpoint == "qwen3",
+        "packed": workload.images_each > 1 or workload.exchanges[0] > 3,
+    }
+    return [name for name in ("hf", "trl", "swift", "loader", "packed", "collator", "floor") if not absent.get(name)]
 
 
 def hf_inputs(processor: Any, records: list[dict[str, Any]], **options: Any) -> Any:
     texts = processor.apply_chat_template([record["messages"] for record in records], tokenize=False)
-    questions = [record["messages"][0]["content"] for record in records]
-    images = [
-        _open(part["image"]) for parts in questions if isinstance(parts, list) for part in parts if "image" in part
-    ]
+    images = [_open(path) for record in records for path in _image_paths(record)]
     return processor(text=texts, **({"images": images} if images else {}), **options)
 
 
-def _image_path(record: dict[str, Any]) -> str:
-    return record["messages"][0]["content"][0]["image"]
+def _image_paths(record: dict[str, Any]) -> list[str]:
+    parts = record["messages"][0]["content"]
+    return [part["image"] for part in parts if "image" in part] if isinstance(parts, list) else []
 
 
 def _open(path: str) -> Any:

@@ -84,7 +84,7 @@ def flash_attention(module: Any, *states: torch.Tensor, scaling: float, **given:
         return attend(*states).transpose(1, 2), None
     if not query.is_cuda:
         segments = (state.split(bounds.diff().tolist(), 2) for state in states)
-        return torch.cat(list(map(attend, *segments)), 2).transpose(1, 2), None
+        return torch.cat([attend(*segment) for segment in zip(*segments, strict=True)], 2).transpose(1, 2), None
     rows, longest = (state[0].transpose(0, 1) for state in states), int(given["max_length_q"])
     window = (-1, 0 if is_causal else -1)
     return varlen_attn(*rows, bounds, bounds, longest, longest, scale=scaling, window_size=window)[None], None

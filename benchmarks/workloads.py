@@ -11,20 +11,25 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from footage import Footage
+from pictures import Pictures
 
 BATCH_SIZE = 8
+COCO = Pictures("coco")
 QWEN_SETTINGS = {"max_pixels": 1280 * 28 * 28}
 
 
 @dataclass(frozen=True)
 class Workload:
     checkpoint: str
-    images: str | None  # a folder under data/images
+    images: Pictures | None
     records: int
     settings: dict[str, int] = field(default_factory=dict)
     footage: Footage | None = None
     device: str = "cpu"
     batch_size: int = BATCH_SIZE
+    images_each: int = 1
+    exchanges: tuple[int, int] = (1, 3)  # least and most in a record
+    is_chinese: bool = False
 
 
 def _clips(checkpoint: str, records: int, footage: Footage, **settings: int) -> Workload:
@@ -32,12 +37,18 @@ def _clips(checkpoint: str, records: int, footage: Footage, **settings: int) -> 
 
 
 WORKLOADS = {
-    "photos": Workload("qwen2.5-vl", "coco", 2976, QWEN_SETTINGS),
-    "photos-internvl": Workload("internvl3-hf", "coco", 992),
-    "large-photos": Workload("qwen2.5-vl", "large", 768, QWEN_SETTINGS),
-    "documents": Workload("qwen2.5-vl", "documents", 896, QWEN_SETTINGS),
+    "photos": Workload("qwen2.5-vl", COCO, 2976, QWEN_SETTINGS),
+    "photos-internvl": Workload("internvl3-hf", COCO, 992),
+    "large-photos": Workload("qwen2.5-vl", Pictures("large"), 768, QWEN_SETTINGS),
+    "documents": Workload("qwen2.5-vl", Pictures("documents"), 896, QWEN_SETTINGS),
     "text": Workload("qwen2.5-vl", None, 30000),
     "text-qwen3": Workload("qwen3", None, 30000),
+    "thumbnails": Workload("qwen2.5-vl", Pictures("coco", 64 * 64, ".jpg"), 12000, QWEN_SETTINGS),
+    "50-megapixels": Workload("qwen2.5-vl", Pictures("large", 50_000_000, ".jpg", 4), 64, QWEN_SETTINGS, batch_size=2),
+    "webp": Workload("qwen2.5-vl", Pictures("coco", None, ".webp"), 992, QWEN_SETTINGS),
+    "30-images": Workload("qwen2.5-vl", COCO, 80, QWEN_SETTINGS, batch_size=1, images_each=30),
+    "100-turns": Workload("qwen2.5-vl", None, 4000, exchanges=(50, 50)),
+    "chinese": Workload("qwen2.5-vl", None, 30000, is_chinese=True),
     "video-360p": _clips("qwen2.5-vl", 192, Footage()),
     "video-720p": _clips("qwen2.5-vl", 48, Footage("h264", 2, 15)),
     "video-720p-qwen3": _clips("qwen3-vl", 48, Footage("h264", 2, 10)),
@@ -90,11 +101,9 @@ def write_mix(path: Path, count: int, shares: dict[str, float] | None = None) ->
 def write_records(workload: Workload, path: Path) -> None:
     """Media repeat, since no pipeline here caches pixels. No conversation does, since tokenizers cache words."""
     chance = random.Random(0)
-    sentences = novel_sentences()
-    files = cycle(sorted((assets() / "data/images" / workload.images).iterdir())) if workload.images else None
-    kind = "video" if workload.footage else "image"
-    if workload.footage:
-        files = cycle(workload.footage.files(assets(), path.parent))
+    sentences = chinese_sentences() if workload.is_chinese else novel_sentences()
+    media, kind = workload.footage or workload.images, "video" if workload.footage else "image"
+    files = media and cycle(media.files(assets(), path.parent))
 
     def passage(most: int) -> str:
         return " ".join(chance.choices(sentences, k=chance.randint(1, most)))
@@ -106,12 +115,16 @@ def write_records(workload: Workload, path: Path) -> None:
 
     with path.open("w", encoding="utf-8") as out:
         for _ in range(workload.records):
-            messages = list(islice(turns(), 2 * chance.randint(1, 3)))
+            messages = list(islice(turns(), 2 * chance.randint(*workload.exchanges)))
             if files:
                 for message in messages:
                     message["content"] = [{"type": "text", "text": message["content"]}]
-                messages[0]["content"].insert(0, {"type": kind, kind: str(next(files))})
+                messages[0]["content"][:0] = [{"type": kind, kind: str(f)} for f in islice(files, workload.images_each)]
             out.write(json.dumps({"messages": messages}) + "\n")
+
+
+def chinese_sentences() -> list[str]:
+    return re.findall("[^。]+。", "".join((assets() / "data/text/sanguo-yanyi.txt").read_text("utf-8").split()))
 
 
 def novel_sentences() -> list[str]:

@@ -118,7 +118,7 @@ def _compile(source: str) -> Any:
 
 @cache
 def _sandbox() -> Any:
-    """HF's sandboxed environment, without the checks on `a.b` and `a.b()` that take most of a render and always end the same."""
+    """HF's sandboxed environment, without those checks on `a.b` and `a.b()` that always end the same."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     environment = _compile_jinja_template("").environment.overlay()

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,17 +51,17 @@ def time_pass(
 
 
 class PeakMemory:
-    """Of this process and its children, or of the children alone, while a `with` block runs. Sampling slows them.
+    """Of this process and its children, `without` some, while a `with` block runs. Sampling slows them.
 
     Attributes:
         shared: the most bytes by which the machine's shared memory has grown since this was made.
         total: the most of that and the processes' proportional set sizes together. Off Linux, of their resident sizes.
     """
 
-    def __init__(self, *, with_own: bool = True, every: float = 0.02) -> None:
+    def __init__(self, *, without: Collection[psutil.Process] = (), every: float = 0.02) -> None:
         self.total = self.shared = 0
         self._every = every  # seconds
-        self._with_own, self._shared_before, self._is_over = with_own, _shared_memory(), threading.Event()
+        self._without, self._shared_before, self._is_over = without, _shared_memory(), threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
 
     def __enter__(self) -> PeakMemory:
@@ -75,7 +75,7 @@ class PeakMemory:
     def _sample(self) -> None:
         own = psutil.Process()
         while True:
-            private = sum(map(_private_memory, [own] * self._with_own + own.children(recursive=True)))
+            private = sum(map(_private_memory, {own, *own.children(recursive=True)}.difference(self._without)))
             shared = max(_shared_memory() - self._shared_before, 0)
             self.total, self.shared = max(self.total, private + shared), max(self.shared, shared)
             if self._is_over.wait(self._every):

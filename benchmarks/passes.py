@@ -21,7 +21,10 @@ from workloads import WORKLOADS, assets
 
 from vlm_data.report.measure import time_pass
 
-_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}  # a peer's has no vlm_data
+_ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(Path(__file__).parents[1]),  # a peer's has no vlm_data
+    "LOG_LEVEL": "ERROR",  # ms-swift's
+}
 
 
 def batches_of(name: str, pipeline: str, data: str, workers: int, device: str = "cpu") -> Any:

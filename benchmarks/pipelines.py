@@ -65,7 +65,7 @@ def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Itera
             return {**record, "images": []}
         first, *rest = record["messages"]
         first = {**first, "content": [*[{"type": "image"}] * workload.images_each, first["content"][-1]]}
-        return {"messages": [first, *rest], "images": list(map(_open, _image_paths(record)))}
+        return {"messages": [first, *rest], "images": list(map(open_image, image_paths(record)))}
 
     return stock_loader(
         workload, read_records(data), lambda records: trl_collator([example(record) for record in records]), workers
@@ -74,7 +74,7 @@ def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Itera
 
 def swift(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
     """Its template's `encode` and collator, as its lazily tokenised dataset calls them."""
-    os.environ |= {name.upper(): str(value) for name, value in workload.settings.items()} | {"LOG_LEVEL": "ERROR"}
+    os.environ |= {name.upper(): str(value) for name, value in workload.settings.items()}
     from swift import get_processor, get_template
 
     model_type, template_type = _SWIFT_NAMES[workload.checkpoint]
@@ -86,7 +86,7 @@ def swift(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Ite
             return record
         turns = [{"role": turn["role"], "content": turn["content"][-1]["text"]} for turn in record["messages"]]
         turns[0]["content"] = "<image>" * workload.images_each + turns[0]["content"]
-        return {"messages": turns, "images": _image_paths(record)}
+        return {"messages": turns, "images": image_paths(record)}
 
     def collate(records: list[dict[str, Any]]) -> dict[str, Any]:
         return template.data_collator(list(map(template.encode, records)))
@@ -146,16 +146,16 @@ def contenders(workload: Workload) -> list[str]:
 
 def hf_inputs(processor: Any, records: list[dict[str, Any]], **options: Any) -> Any:
     texts = processor.apply_chat_template([record["messages"] for record in records], tokenize=False)
-    images = [_open(path) for record in records for path in _image_paths(record)]
+    images = [open_image(path) for record in records for path in image_paths(record)]
     return processor(text=texts, **({"images": images} if images else {}), **options)
 
 
-def _image_paths(record: dict[str, Any]) -> list[str]:
+def image_paths(record: dict[str, Any]) -> list[str]:
     parts = record["messages"][0]["content"]
     return [part["image"] for part in parts if "image" in part] if isinstance(parts, list) else []
 
 
-def _open(path: str) -> Any:
+def open_image(path: str) -> Any:
     from PIL import Image, ImageOps
 
     image = Image.open(path)

@@ -29,6 +29,7 @@ class Workload:
     batch_size: int = BATCH_SIZE
     images_each: int = 1
     exchanges: tuple[int, int] = (1, 3)  # least and most in a record
+    sentences: tuple[int, int] = (1, 5)  # and in an answer
     is_chinese: bool = False
 
 
@@ -105,13 +106,13 @@ def write_records(workload: Workload, path: Path) -> None:
     media, kind = workload.footage or workload.images, "video" if workload.footage else "image"
     files = media and cycle(media.files(assets(), path.parent))
 
-    def passage(most: int) -> str:
-        return " ".join(chance.choices(sentences, k=chance.randint(1, most)))
+    def passage(least: int, most: int) -> str:
+        return " ".join(chance.choices(sentences, k=chance.randint(least, most)))
 
     def turns() -> Iterator[dict[str, object]]:
         while True:
-            yield {"role": "user", "content": passage(2)}
-            yield {"role": "assistant", "content": passage(5)}
+            yield {"role": "user", "content": passage(1, 2)}
+            yield {"role": "assistant", "content": passage(*workload.sentences)}
 
     with path.open("w", encoding="utf-8") as out:
         for _ in range(workload.records):

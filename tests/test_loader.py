@@ -162,3 +162,19 @@ def test_a_small_dev_shm_works(demo):
         pytest.skip("needs the right to mount a private /dev/shm")
     command = [*private_mount, sys.executable, "-c", SMALL_SHM_SCRIPT, demo / "model"]
     assert subprocess.check_output(command, text=True, timeout=200).split()[-1] == "12"
+
+
+def test_images_after_a_long_run_of_text_come_whole_and_in_order(tiny):
+    """Workers take text several batches at a time, and hand back what follows an image."""
+    questions = [(noise(60, 60, number), "Q") if 70 <= number < 90 else "Q" for number in range(110)]
+    records = [{"messages": chat(question, f"A{number}")} for number, question in enumerate(questions)]
+    dataset = vd.ConversationDataset(records, tiny)
+    loader = vd.Loader(dataset, batch_size=1, shuffle=False, num_workers=2)
+    for _ in range(2):
+        for batch, expected in zip(loader, plain_batches(dataset, 1), strict=True):
+            assert_same_batch(batch, expected)
+
+
+def test_a_moved_batch_keeps_its_attributes_when_a_trainer_makes_it_anew(shapes):
+    batch = next(iter(vd.Loader(shapes, batch_size=2, num_workers=0))).to("meta")
+    assert len(vd.Batch(dict(batch)).origins) == 2

@@ -9,7 +9,7 @@ from PIL import Image
 from support import all_ranks, assert_same_batch, chat, encoded, noise, trained, turn
 
 import vlm_data as vd
-from vlm_data.transforms import qwen
+from vlm_data.families import qwen
 
 PICTURE = encoded(noise(112, 84))
 PROMPT = chat("<image>Hi", "Hello", "Q")

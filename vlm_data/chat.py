@@ -5,7 +5,8 @@ chat is then cut at those end-of-turn tokens, and the pieces that hold a header 
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import compress, count, groupby, pairwise
+from contextlib import suppress
+from itertools import compress, groupby, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -86,11 +87,7 @@ class ChatEncoder:
         check_nothing_dropped(messages, trained, tools, text)
 
         ids = self._encode(text)
-        if ids.count(self._end_id) != len(pieces) - 1:
-            raise DataError(f"the tokenizer does not keep {end} apart from the text, so the answers cannot be found.")
-        bounds = [0]
-        for _ in pieces[1:]:
-            bounds.append(ids.index(self._end_id, bounds[-1]) + 1)
+        bounds = self._piece_starts(ids, len(pieces))
         spans, endings, weights = [], [], list[Weighted]()
         for number, place in answers:
             turn, piece, first, stop = turns[place], pieces[number], bounds[number], bounds[number + 1]
@@ -185,6 +182,16 @@ class ChatEncoder:
             return self._encode(text)
         return self._encode(self._template.end_of_turn + text)[1:]
 
+    def _piece_starts(self, ids: list[int], count: int) -> list[int]:
+        starts = [0]
+        with suppress(ValueError):
+            for _ in range(count - 1):
+                starts.append(ids.index(self._end_id, starts[-1]) + 1)
+        if len(starts) != count or self._end_id in ids[starts[-1] :]:
+            end = self._template.end_of_turn
+            raise DataError(f"the tokenizer does not keep {end} apart from the text, so the answers cannot be found.")
+        return starts
+
     def _prompt_ids(self, template: Template, piece_number: int, piece: str) -> list[int]:
         """Of an answer's piece, up to the end of its generation prompt."""
         header = piece.index(template.header)
@@ -201,7 +208,7 @@ class ChatEncoder:
     def _find_slots(self, ids: list[int], conversation: Conversation) -> list[int]:
         if not (media := conversation.media):
             return []
-        slots = [*compress(count(), map(self._placeholder_ids.__contains__, ids))]
+        slots = [*compress(range(len(ids)), map(self._placeholder_ids.__contains__, ids))]
         if len(slots) != len(media):
             kinds = " and ".join(sorted({f"{part.kind}s" for part in media}))
             raise DataError(

@@ -27,7 +27,7 @@ class Draft:
         allowance: how many errors its samples add to the error budget.
     """
 
-    ends_window = True
+    ends_window, has_media = True, False
     viewer: Displays | None = None
 
     def __init__(
@@ -45,7 +45,7 @@ class Draft:
         samples = [sample for sample in samples if sample.error is None]
         self._pixels: dict[str, PixelBuffer | torch.Tensor] = {}
         if any(sample.media or (sample.rejected and sample.rejected.media) for sample in samples):
-            samples = self._decode(samples)
+            samples, self.has_media = self._decode(samples), True
 
         # Where no sample is left, filler keeps this rank in step with the others.
         sides = [side for sample in samples for side in sample.sides]

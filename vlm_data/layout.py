@@ -42,8 +42,10 @@ class Layout(NamedTuple):
         if self.form == "packed" or self.has_documents:
             return inputs | _boundaries(family, shape, places)
         # Padding is masked by position, since its id may be the end token's.
-        lengths = np.array([len(sample.ids) for sample in samples])
-        return inputs | {"attention_mask": torch.from_numpy((np.arange(shape[1]) < lengths[:, None]).astype(np.int64))}
+        mask = np.zeros(shape, np.int64)
+        for row, sample in enumerate(samples):
+            mask[row, : len(sample.ids)] = 1
+        return inputs | {"attention_mask": torch.from_numpy(mask)}
 
 
 def _in_rows(samples: Sequence[Tokens], dummies: Sequence[Tokens]) -> tuple[tuple[int, int], _Places]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vlm_data.batch import Batch
+from vlm_data.bundles import Bundled
 from vlm_data.device import finish_on, require_float
 from vlm_data.draft import Draft
 from vlm_data.errors import DataError, require_positive
@@ -287,7 +288,7 @@ class Loader(HasStats):
         )
         workers = self._workers.at_most(self._current_planner.steps(world_size))
         options = {"persistent_workers": workers.number > 0, "pin_memory": self._device.type == "cuda"}
-        return drafter, mapped(drafter, self._orders, workers, **options)
+        return drafter, (Bundled if workers.number else mapped)(drafter, self._orders, workers, **options)
 
 
 def _going_on(legs: list[Leg], world_size: int) -> list[Leg]:

@@ -61,7 +61,7 @@ class Tokens(NamedTuple):
     @classmethod
     def expand(cls, chat: EncodedChat, plans: list[MediaPlan]) -> Tokens:
         """Put what each plan says in the place of its one placeholder."""
-        ids = np.array(chat.ids, np.int32)
+        ids = np.fromiter(chat.ids, np.int32, len(chat.ids))
         if not plans:
             return cls(ids, chat.answers, [], weights=chat.weights)
         repeats = np.ones(len(ids), np.intp)

@@ -172,7 +172,7 @@ def test_images_after_a_long_run_of_text_come_whole_and_in_order(tiny):
     loader = vd.Loader(dataset, batch_size=1, shuffle=False, num_workers=2)
     for _ in range(2):
         for batch, expected in zip(loader, plain_batches(dataset, 1), strict=True):
-            assert_same_batch(batch, expected)
+            assert_same_batch(without_count(batch), expected)
 
 
 def test_a_moved_batch_keeps_its_attributes_when_a_trainer_makes_it_anew(shapes):

@@ -46,7 +46,8 @@ STARTS = {
     "The first batch of photos": (
         "import json, transformers; processor = transformers.AutoProcessor.from_pretrained(checkpoint)\n"
         "chats = [json.loads(line)['messages'] for line, _ in zip(open(data), range(8))]\n"
-        "processor.apply_chat_template(chats, tokenize=True, return_dict=True, padding=True, return_tensors='pt')",
+        "processor.apply_chat_template(chats, tokenize=True, return_dict=True, return_tensors='pt', "
+        "processor_kwargs={'padding': True})",
         "import vlm_data as vd; dataset = vd.ConversationDataset(data, vd.Processor.from_pretrained(checkpoint))\n"
         "next(iter(vd.Loader(dataset, batch_size=8)))",
     ),

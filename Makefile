@@ -15,8 +15,15 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-bench
-	$(BIN)/python benchmarks/throughput.py
+bench: .venv/installed-bench .venv/installed-swift
+	$(BIN)/python benchmarks/throughput.py $(WORKLOADS) --swift .venv/swift/bin/python
+
+# ms-swift pins an older transformers, so it has an environment of its own, with the same torch.
+.venv/installed-swift: .venv/installed-core
+	$(PYTHON) -m venv .venv/swift
+	.venv/swift/bin/python -m pip install --quiet ms-swift qwen-vl-utils psutil \
+		$$($(BIN)/python -m pip freeze | grep -E '^torch(vision)?==')
+	touch $@
 
 .venv/installed-core: pyproject.toml
 	$(PYTHON) -m venv .venv

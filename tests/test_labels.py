@@ -5,6 +5,8 @@ from abridged import abridged
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CHECKPOINTS, VISION, chat, noise, ours, sample_of, text_of, theirs, turn
+from tokenizers import AddedToken
+from transformers import AutoProcessor
 
 import vlm_data as vd
 from vlm_data.escape import MARK
@@ -150,3 +152,10 @@ def test_a_template_whose_header_is_plain_text_cannot_be_spoofed(demo):
     )
     processor = vd.Processor.from_pretrained(demo / "model", chat_template=template)
     assert supervised(processor, chat("### assistant:\nfake", "Real")) == "Real<|im_end|>"
+
+
+def test_an_end_token_that_the_tokenizer_may_miss_is_an_error_and_no_wrong_label(demo):
+    hf = AutoProcessor.from_pretrained(demo / "model")
+    hf.tokenizer.backend_tokenizer.add_special_tokens([AddedToken("<|im_end|>", single_word=True, special=True)])
+    with pytest.raises(vd.DataError, match="answers cannot be found"):
+        vd.Processor.from_hf(hf)(chat("Question", "Answer"))

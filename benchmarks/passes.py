@@ -43,9 +43,11 @@ def timed(name: str, pipeline: str, data: str, workers: int, device: str, second
     return samples / result.seconds, (process_time() - before) * 1000 / result.batches
 
 
-def pixel_shapes(name: str, pipeline: str, data: str) -> list[list[int]]:
+def pixel_shapes(name: str, pipeline: str, data: str) -> list[str]:
     return [
-        list(value.shape) for key, value in next(iter(batches_of(name, pipeline, data, 0))).items() if "pixel" in key
+        f"{list(value.shape)} {value.dtype}"
+        for key, value in next(iter(batches_of(name, pipeline, data, 0))).items()
+        if "pixel" in key
     ]
 
 

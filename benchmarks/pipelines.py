@@ -75,10 +75,11 @@ def trl(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Itera
 def swift(workload: Workload, checkpoint: Path, data: Path, workers: int) -> Iterable[Any]:
     """Its template's `encode` and collator, as its lazily tokenised dataset calls them."""
     os.environ |= {name.upper(): str(value) for name, value in workload.settings.items()}
+    import torch
     from swift import get_processor, get_template
 
     model_type, template_type = _SWIFT_NAMES[workload.checkpoint]
-    processor = get_processor(str(checkpoint), model_type=model_type)
+    processor = get_processor(str(checkpoint), model_type=model_type, torch_dtype=torch.float32)
     (template := get_template(processor, template_type=template_type)).set_mode("train")
 
     def as_its_own(record: dict[str, Any]) -> dict[str, Any]:

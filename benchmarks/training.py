@@ -142,6 +142,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # so that padded batches get FlashAttention too
     size, workers = SIZES[options.size], options.workers
     checkpoint = assets() / "checkpoints" / size.workload.checkpoint
     model = make_model(size, checkpoint, options.device)

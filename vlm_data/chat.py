@@ -220,4 +220,4 @@ class ChatEncoder:
 def _end_of_shared(ids: list[int], first: int, start_ids: list[int]) -> int:
     """A token that joins the end of a text's start to what follows, as two newlines do, counts as the latter's."""
     found = ids[first : first + len(start_ids)]
-    return first + len(found if found == start_ids else commonprefix([found, start_ids]))  # type: ignore[list-item]
+    return first + len(found if found == start_ids else commonprefix([found, start_ids]))

@@ -1,6 +1,7 @@
 """Any pixel format to 8-bit RGB on white, and the one resize."""
 
 import warnings
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -69,18 +70,19 @@ def cut_squares(pixels: Pixels, merge: int, out: NDArray[np.uint8]) -> None:
     side, (height, width, channels) = out.shape[-1], pixels.shape
     # Moving a square's rows whole and then parting the channels is twice as fast as one transposition.
     rows = np.ascontiguousarray(pixels).reshape(height, -1).view(f"V{side * channels}")
-    bands = rows.reshape(-1, merge, side, width // (side * merge), merge).transpose(0, 3, 1, 4, 2)
-    step, in_band = _CACHE_SIZED // bands[0].nbytes + 1, len(out) // len(bands)
-    for band in range(0, len(bands), step):
-        squares = bands[band : band + step].copy().view(np.uint8).reshape(-1, side, side, channels)
-        planes = out[band * in_band : (band + step) * in_band]
+    blocks = rows.reshape(-1, merge, side, width // (side * merge), merge).transpose(0, 3, 1, 4, 2)
+    out = out.reshape(*blocks.shape[:2], merge * merge, *out.shape[1:])
+    down, across = _CACHE_SIZED // blocks[0].nbytes + 1, _CACHE_SIZED // blocks[0, 0].nbytes + 1
+    for top, left in product(range(0, blocks.shape[0], down), range(0, blocks.shape[1], across)):
+        planes = np.moveaxis(out[part := np.s_[top : top + down, left : left + across]], 3, 0)
+        squares = blocks[part].copy().view(np.uint8).reshape(*planes.shape[1:], channels)
         if channels == 3:
-            planes[...] = squares.transpose(0, 3, 1, 2)
+            planes[...] = np.moveaxis(squares, -1, 0)
             continue
         words = squares.view("<u4")[..., 0]
-        planes[:, 0] = words  # the cast keeps the lowest byte, and unlike a strided copy it is vectorised
+        planes[0] = words  # the cast keeps the lowest byte, and unlike a strided copy it is vectorised
         for channel in (1, 2):
-            planes[:, channel] = np.right_shift(words, 8, out=words)
+            planes[channel] = np.right_shift(words, 8, out=words)
 
 
 def _whole_pixels(pixels: Pixels) -> NDArray[np.void]:

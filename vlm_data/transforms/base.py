@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,23 +82,27 @@ class ImageTransform(ABC):
         shape = (count, *self.finished_cell_shape)
         on_cpu = cells.device.type == "cpu"
         finished = recycled_empty(shape, dtype, pool=area) if on_cpu else cells.new_empty(shape, dtype=dtype)
-        step = min(count, math.ceil(_CACHE_SIZED / (3 * area))) if on_cpu else count
+        width = min(area, _CACHE_SIZED // 3) if on_cpu else area
+        step = min(count, _CACHE_SIZED // (3 * width)) if on_cpu else count
         arrays: list[Any] = [
             cells.view(count, 3, 1, area),
             finished.view(count, 3, -1, area),
-            cells.new_empty((step, 3, 1, area), dtype=torch.float32),
+            cells.new_empty((step, 3, 1, width), dtype=torch.float32),
             *_scaled((*self.mean, *self.std), area).to(cells.device, non_blocking=cells.is_cuda),
         ]
-        if on_cpu and dtype == torch.float32:
+        if in_numpy := on_cpu and dtype == torch.float32:
             # NumPy keeps to one thread. Torch's would spin between chunks, on cores that the workers need.
             arrays = [array.numpy() for array in arrays]
         source, target, scratch, mean, std = arrays
-        for start in range(0, count, step):
-            chunk = scratch[: count - start]
-            chunk[...] = source[start : start + step]
+        in_place = in_numpy and source.shape == target.shape
+        for start, left in product(range(0, count, step), range(0, area, width)):
+            part = np.s_[start : start + step, ..., left : left + width]
+            chunk = target[part] if in_place else scratch[: count - start, ..., : area - left]
+            chunk[...] = source[part]
             chunk -= mean
             chunk /= std
-            target[start : start + step] = chunk
+            if not in_place:
+                target[part] = chunk
         return finished
 
     def unfinish(self, finished: torch.Tensor) -> NDArray[np.uint8]:

@@ -76,7 +76,7 @@ def _as_rank(rank, ranks, port, device, function, arguments):
     os.environ["OMP_NUM_THREADS"] = "1"
     if device == "cpu":
         place = {"LOCAL_RANK": rank, "GROUP_RANK": 0, "LOCAL_WORLD_SIZE": ranks}
-    else:  # has not been run on a GPU
+    else:
         as_a_host_of_its_own(rank)
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)

@@ -23,7 +23,7 @@ from vlm_data import meeting
 from vlm_data.index import build
 
 device, (checkpoint, data, folder) = sys.argv[1], map(Path, sys.argv[2:])
-if device == "cuda":  # has not been run on a GPU
+if device == "cuda":
     torch.backends.cudnn.allow_tf32 = False
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     as_a_host_of_its_own(os.environ["RANK"])

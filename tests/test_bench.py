@@ -32,6 +32,21 @@ def test_a_pass_counts_ours_and_a_peers_batches_alike(mixed):
     assert time_pass(batches, seconds=0, in_rounds_of=3).batches == 3
 
 
+def test_the_clock_stops_before_a_loader_is_shut_down(monkeypatch):
+    events = []
+
+    class SlowToEnd:
+        def __iter__(self):
+            try:
+                yield None
+            finally:
+                events.append("ended")
+
+    monkeypatch.setattr("vlm_data.report.measure.perf_counter", lambda: events.append("clock") or 0)
+    time_pass(SlowToEnd(), seconds=0)
+    assert events[-2:] == ["clock", "ended"]
+
+
 def test_memory_counts_private_and_shared_bytes():
     with PeakMemory() as before:
         pass

@@ -1,4 +1,4 @@
-"""Batches that are finished on a GPU. These tests have not been run on one."""
+"""Batches that are finished on a GPU."""
 
 import pytest
 import torch

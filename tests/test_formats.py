@@ -78,6 +78,7 @@ def test_media_root_and_absolute_file_urls(tmp_path, from_file):
     ("name", "kind"), [("a.m4v", "video"), ("a.MPG", "video"), ("a.flv", "video"), ("a.Gif", "image")]
 )
 def test_no_medium_is_dropped_for_its_ending(from_file, name, kind):
+    assert not from_file({"file_name": "index.ts", "question": "Q", "answer": "A"})[0].media
     dataset = from_file(*({key: name, "question": "Q", "answer": "A"} for key in ("file_name", "path")))
     assert [(part.kind, part.source) for part in dataset.conversations(0)[0].media] == [(kind, name)]
     with pytest.raises(vd.DataError, match=f'"path" is not read, so the record has no {kind}'):

@@ -1,5 +1,6 @@
 """Several batches of text to a trip between processes, since a trip costs half as much as making one."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
@@ -14,19 +15,18 @@ _SURE_AFTER = 16  # batches without pixels
 
 
 class Bundled[Order]:
-    """As `mapped`, for drafts. Orders go one by one at first, and for the rest of a pass once there are pixels."""
+    """As `mapped`, for drafts. Orders go one by one at first, and for good once there have been pixels."""
 
     def __init__(
         self, draft: Callable[[Order], Draft | DataError], orders: Iterable[Order], workers: Workers, **options: Any
     ) -> None:
-        self._draft, self._bundles = draft, _Bundles(orders)
+        self._draft, self._bundles, self._without_pixels = draft, _Bundles(orders), 0.0
         self._results = mapped(partial(_draft_bundle, draft), self._bundles, workers, **options)
 
     def __iter__(self) -> Iterator[Draft | DataError]:
-        self._bundles.size, count, has_pixels = 1, 0, False
         for drafts, left in self._results:
-            count, has_pixels = count + len(drafts), has_pixels or _has_pixels(drafts[-1])
-            self._bundles.size = _BUNDLE if count >= _SURE_AFTER and not has_pixels else 1
+            self._without_pixels += -math.inf if _has_pixels(drafts[-1]) else len(drafts)
+            self._bundles.size = _BUNDLE if self._without_pixels >= _SURE_AFTER else 1
             yield from drafts
             yield from map(self._draft, left)
 

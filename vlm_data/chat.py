@@ -96,8 +96,8 @@ class ChatEncoder:
             if turn.weights == (1,):
                 spans.append((start, stop))
                 continue
-            starts = [start]
-            for change in self._writer.weight_changes(turn, piece, piece.index(template.header) + len(template.header)):
+            starts, body = [start], piece.index(template.header) + len(template.header)
+            for change in self._writer.weight_changes(turn, piece, body) if len(turn.weights) > 1 else ():
                 starts.append(max(starts[-1], _end_of_shared(ids, first, self._encode_after(number, piece[:change]))))
             for span, weight in zip(pairwise([*starts, stop]), turn.weights, strict=True):
                 if weight and span[0] < span[1]:

@@ -1,4 +1,4 @@
-"""Finishing drafts on the training device. The CUDA branch has not been run on a GPU."""
+"""Finishing drafts on the training device."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache

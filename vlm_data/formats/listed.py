@@ -68,5 +68,5 @@ def _kind_of(value: Any) -> Kind | None:
     if value is None or isinstance(value, (int, float)) or (isinstance(value, str) and len(value) > 4096):
         return None
     if isinstance(value, str | os.PathLike):
-        return kind_of(str(value))
+        return None if str(value).endswith(".ts") else kind_of(str(value))  # here, TypeScript is far more common
     return "image" if is_still(value) else None

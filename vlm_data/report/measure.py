@@ -33,7 +33,9 @@ def time_pass(
     """
     torch.ones(1, device=device)  # starting a GPU is no part of loading
     timed, start = Pass(), perf_counter()
-    for batch in batches:
+    # Held until the clock has stopped: letting go of a DataLoader's iterator waits for its workers to end.
+    iterator = iter(batches)
+    for batch in iterator:
         timed.batches += 1
         if isinstance(batch, Batch):
             timed.samples, timed.tokens = timed.samples + batch.samples, timed.tokens + batch.tokens

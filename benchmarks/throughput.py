@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="after which a pass ends")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="also measure each pipeline's peak memory")
-    parser.add_argument("--device", default="cpu", help="where every batch has to arrive")
+    parser.add_argument("--device", default="cpu", help="where every batch has to arrive (not yet run on a GPU)")
     parser.add_argument("--scale", type=int, default=1, help="so many times the records, for a large machine")
     options = parser.parse_args()
     columns = COLUMNS + ["Peak MB"] * options.memory

@@ -29,12 +29,12 @@ from workloads import QWEN_SETTINGS, Workload, assets, write_mix
 import vlm_data as vd
 from vlm_data.pool import default_workers
 
-SAMPLES_A_STEP = 8  # for the peer. A packed row holds about as many.
+MAX_TOKENS = 8192
+SAMPLES_A_STEP = 8  # for the peer. At the 3B size, a packed row holds about as many.
 
 
 class Size(NamedTuple):
     workload: Workload
-    max_tokens: int
     text: dict[str, Any]  # changes to the checkpoint's config
     vision: dict[str, Any]
 
@@ -43,11 +43,10 @@ _NARROW = {"hidden_size": 128, "intermediate_size": 256}
 SIZES = {
     "small": Size(
         Workload("qwen2.5-vl", None, 128, {"max_pixels": 256 * 28 * 28}),
-        2048,
         _NARROW | {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1},
         _NARROW | {"depth": 2, "num_heads": 2, "out_hidden_size": 128, "fullatt_block_indexes": [1]},
     ),
-    "3b": Size(Workload("qwen2.5-vl", None, 256, QWEN_SETTINGS), 8192, {}, {}),
+    "3b": Size(Workload("qwen2.5-vl", None, 256, QWEN_SETTINGS), {}, {}),
 }
 
 
@@ -110,7 +109,7 @@ def packed(size: Size, checkpoint: Path, data: Path, workers: int, model: Any) -
     """With an empty cache, so the pass includes building the cost table."""
     processor = vd.Processor.from_pretrained(checkpoint, **size.workload.settings)
     dataset = vd.ConversationDataset(data, processor, cache_dir=tempfile.mkdtemp(dir=data.parent))
-    return vd.Loader(dataset, max_tokens=size.max_tokens, num_workers=workers, device=model.device, dtype=model.dtype)
+    return vd.Loader(dataset, max_tokens=MAX_TOKENS, num_workers=workers, device=model.device, dtype=model.dtype)
 
 
 def train(model: Any, optimizer: Any, batches: Iterable[Any], accumulate: int) -> Result:
@@ -149,7 +148,7 @@ def main() -> None:
     run = partial(train, model, torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True))
 
     def one_round(data: Path) -> dict[str, Result]:
-        results = {f"`max_tokens={size.max_tokens}`": run(packed(size, checkpoint, data, workers, model), 1)}
+        results = {f"`max_tokens={MAX_TOKENS}`": run(packed(size, checkpoint, data, workers, model), 1)}
         for count in options.batch_sizes:
             workload = replace(size.workload, device=options.device, batch_size=count)
             results[f"HF, batches of {count}"] = run(

@@ -84,7 +84,7 @@ def test_the_dpo_recipe_raises_the_margin(tmp_path):
 
 def test_the_readme_example_runs(demo_run):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
-    (script := demo_run[0] / "example.py").write_text(f"{example}\nprint(loss.item())")
+    (script := demo_run[0] / "example.py").write_text(f"{example}\nprint(model(**batch).loss.item())")
     assert float(run_script(script, cwd=demo_run[0]).split()[-1]) < 1
 
 

@@ -25,10 +25,11 @@ def test_no_process_holds_an_object_for_each_of_a_million_rows(tmp_path, tiny):
     (path := tmp_path / "a.jsonl").write_bytes(b"".join(b'{"n":%d}\n' % n for n in range(1_000_000)))
     before = sys.getallocatedblocks()
     dataset = vd.ConversationDataset(path, tiny, convert=objects_in_this_process)
-    batches = islice(vd.Loader(dataset, batch_size=250, num_workers=2, shuffle=False), 0, 60, 2)
+    # Small batches, since a worker holds a few of them at a time.
+    batches = islice(vd.Loader(dataset, batch_size=20, num_workers=2, shuffle=False), 0, 750, 25)
     reports = [int(tiny.decode(batch.labels[0])) for batch in batches]
     assert max(sys.getallocatedblocks(), *reports) - before < 100_000
-    assert min(reports[-3:]) - min(reports[2:5]) < 2000  # over the 6,000 further rows that this worker reads
+    assert min(reports[-5:]) - min(reports[2:7]) < 2000  # over the 5,000 further rows that each worker reads
 
 
 def peak_mb():
